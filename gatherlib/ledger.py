@@ -1,0 +1,67 @@
+"""Checks that a `Collector` or a `Mean` has seen each real batch of one pass, once."""
+
+from typing import Any
+
+from gatherlib import attribution
+from gatherlib.engine import Call
+from gatherlib.errors import GatherError
+from gatherlib.loading.steps import Pass, Step
+
+
+class Ledger:
+    def __init__(self, owner: str, loader: Any) -> None:
+        self._owner, self._loader = owner, attribution.checked_loader(loader)
+        self.group = self._loader.group
+        self._record: Pass | None = None
+        self._latest_step = -1
+        self._real_batches = 0
+
+    def admit(self, step: Step | None) -> Step:
+        """The step that an `add` is for. Call `enter` once its data is safely kept."""
+        if step is None:
+            step = attribution.current_step(attribution.loop_of(self._loader))
+        else:
+            attribution.checked_step(step, self._loader)
+        if self._record not in (None, step.origin):
+            raise GatherError(
+                f"This {self._owner} holds an earlier pass over the loader. Make a new one for "
+                "each pass."
+            )
+        if step.number <= self._latest_step:
+            raise GatherError(
+                f"This {self._owner} was given step {step.number} after step {self._latest_step}. "
+                "Call `add` once for each batch, in order, with all of that batch's data. If "
+                "batches are read ahead, pass each one's `loader.step` as `step=`."
+            )
+        return step
+
+    def enter(self, step: Step) -> None:
+        self._record, self._latest_step = step.origin, step.number
+        self._real_batches += not step.filler
+
+    def call(self, method: str, partial: bool, **options: Any) -> Call:
+        """Describe the closing call, for the ranks to compare."""
+        record = self._pass()
+        record.claimed = True
+        where = f"{self._owner}.{method}({'partial=True' * partial}) for pass {record.number}"
+        return Call(where, record.order if record.complete and not partial else 0, **options)
+
+    def check_complete(self, partial: bool) -> None:
+        record = self._pass()
+        if partial:
+            return
+        if not record.complete:
+            raise GatherError(
+                f"The pass has not ended, so this {self._owner} holds only a part of it. Finish "
+                "the loop, or pass `partial=True` to get that part."
+            )
+        if self._real_batches != record.real_batches:
+            raise GatherError(
+                f"This {self._owner} was given {self._real_batches} of this rank's "
+                f"{record.real_batches} batches. Call `add` for every batch, or pass "
+                "`partial=True` to get those that it has."
+            )
+
+    def _pass(self) -> Pass:
+        # A rank that had no batch has added nothing, and takes the loader's word.
+        return self._record or attribution.loop_of(self._loader).record

@@ -1,0 +1,1 @@
+"""Deals a loader's batches across the ranks, and records what each rank got."""

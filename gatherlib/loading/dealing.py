@@ -1,0 +1,81 @@
+"""Who gets which batch. This is arithmetic only: no tensors, and no communication."""
+
+import struct
+import zlib
+from collections.abc import Iterable, Iterator
+from itertools import count, islice
+from typing import Any, NamedTuple
+
+_FINGERPRINT = struct.Struct("<I?")
+
+
+class Batch(NamedTuple):
+    """A batch that one process would see: its indices, or the loaded data."""
+
+    content: Any
+    rows: int | None
+    """Real samples. None if the loader does not do the batching."""
+    size: int | None
+    """Samples with padding."""
+    fingerprint: int = 0
+
+
+class Turn(NamedTuple):
+    """One rank's share of one round."""
+
+    number: int
+    batch: Batch
+    filler: bool
+    last: bool
+    round_batches: int
+    round_rows: int | None
+    """Real samples in the round, over all ranks, where this rank knows them."""
+    order: int
+    """A fingerprint of all batches up to the end of this round, and of whether more follow."""
+
+
+def deal(batches: Iterable[Batch], rank: int, ranks: int) -> Iterator[Turn]:
+    """Take turns. A rank left without a batch repeats the first of the round, as a filler.
+
+    >>> batches = [Batch(name, 1, 1) for name in "abc"]
+    >>> [(turn.batch.content, turn.filler) for turn in deal(batches, rank=1, ranks=2)]
+    [('b', False), ('c', True)]
+    """
+    batches = iter(batches)
+    upcoming = list(islice(batches, 1))
+    order = 0
+    for number in count():
+        if not upcoming:
+            return
+        dealt = upcoming + list(islice(batches, ranks - 1))
+        upcoming = list(islice(batches, 1)) if len(dealt) == ranks else []
+        last, filler, rows = not upcoming, rank >= len(dealt), 0
+        for batch in dealt:
+            order = zlib.crc32(_FINGERPRINT.pack(batch.fingerprint, last), order)
+            rows += samples_in(batch.rows)
+        yield Turn(number, dealt[0 if filler else rank], filler, last, len(dealt), rows, order)
+
+
+def steps_for(batches: int, rank: int, ranks: int, even_steps: bool) -> int:
+    """How many steps a rank runs.
+
+    >>> steps_for(3, 1, 2, even_steps=True), steps_for(3, 1, 2, even_steps=False)
+    (2, 1)
+    """
+    return len(range(0 if even_steps else rank, batches, ranks))
+
+
+def samples_in(rows: int | None) -> int:
+    """Where the loader does not do the batching, each item is one sample."""
+    return 1 if rows is None else rows
+
+
+def padded(samples: Any, size: int | None) -> Any:
+    """Repeat a short batch's own samples up to `size`.
+
+    >>> padded([7, 8], 5)
+    [7, 8, 7, 8, 7]
+    """
+    if size is None or not 0 < len(samples) < size:
+        return samples
+    return [samples[position % len(samples)] for position in range(size)]

@@ -1,0 +1,156 @@
+"""Map-style data: every rank draws all the indices, and loads only its own batches."""
+
+import copy
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import tee
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import BatchSampler, DataLoader
+
+from gatherlib.errors import GatherError
+from gatherlib.loading import fingerprint, randomness, samplers
+from gatherlib.loading.dealing import Batch, Turn, deal, padded
+from gatherlib.loading.source import Drawing, Opened, Seat, variant
+
+# How far to draw ahead, in samples. Most passes are drawn whole, but a sampler may be endless.
+_AHEAD_WITH_LENGTH = 1 << 22
+_AHEAD_WITHOUT_LENGTH = 1 << 16
+_SAMPLES_PER_TURN = 16  # What a turn itself costs in memory
+
+
+class _Feed:
+    """Stands in for the sampler, and hands a DataLoader the indices of the current pass."""
+
+    indices: Iterator[Any]
+
+    def __iter__(self) -> Iterator[Any]:
+        indices = self.indices
+        return (index for index in indices)
+
+
+class Indexed:
+    def __init__(self, loader: DataLoader[Any], even_batches: bool) -> None:
+        self._loader = loader
+        self._collates = loader.batch_sampler is not None
+        self._slot = "batch_sampler" if self._collates else "sampler"
+        self._sampler: Any = getattr(loader, self._slot)
+        size = getattr(self._sampler, "batch_size", None)
+        self.pad_to = size if even_batches and isinstance(size, int) else None
+        self._persistent: DataLoader[Any] | None = None
+        self._passes = 0
+
+    def open(self, seat: Seat, drawing: Drawing) -> Opened:
+        generator = self._loader.generator or torch.default_generator
+        before = generator.get_state()
+        with drawing():
+            turns = self._deal(self._start_sampler(), seat)
+            ahead = _draw_ahead(turns, self._sampler)
+        after = generator.get_state()
+        furthest = ahead[-1] if ahead else None
+
+        to_load, to_yield = tee(self._all_turns(ahead, turns, drawing))
+        inner = self._inner_loader()
+        getattr(inner, self._slot).indices = (
+            turn.batch.content for turn in to_load if seat.runs_fillers or not turn.filler
+        )
+        # Each rank seeds its workers from its own generator, as the plain loader would. Where
+        # the draw above advanced that generator, it has already counted this seed.
+        generator.set_state(before)
+        batches = iter(inner)
+        if not torch.equal(before, after):
+            generator.set_state(after)
+        self._passes += 1
+        return Opened(self._loaded(to_yield, batches, seat, self._passes), furthest)
+
+    def preview(self, seat: Seat) -> Turn | None:
+        if samplers.length_of(self._sampler) is None:
+            return None
+        # A copy, since a sampler may count its passes or shuffle itself in place.
+        dataset = self._loader.dataset
+        sampler = copy.deepcopy(self._sampler, {id(dataset): dataset})
+        with randomness.untouched(randomness.sources_in([])):
+            ahead = _draw_ahead(self._deal(sampler, seat), sampler)
+        return ahead[-1] if ahead and ahead[-1].last else None
+
+    def _start_sampler(self) -> Iterator[Any]:
+        """Do as DataLoader does, so that a seed gives the very order of the plain loader."""
+        indices: Iterator[Any] = iter(self._sampler)
+        if self._persistent is None:
+            torch.empty((), dtype=torch.int64).random_(generator=self._loader.generator)
+            if self._loader.num_workers:
+                indices = iter(self._sampler)
+        return indices
+
+    def _inner_loader(self) -> DataLoader[Any]:
+        inner = self._persistent
+        if inner is None:
+            inner = variant(self._loader, **{self._slot: _Feed()})
+        if inner.persistent_workers:
+            self._persistent = inner
+        return inner
+
+    def _deal(self, indices: Iterable[Any], seat: Seat) -> Iterator[Turn]:
+        return deal(map(self._batch, indices), seat.rank, seat.ranks)
+
+    def _batch(self, index: Any) -> Batch:
+        if type(index) is list or isinstance(index, Iterator):
+            index = list(index)  # A sampler may refill one list for each batch.
+        elif not (self._collates or _is_batch(index) or isinstance(self._sampler, BatchSampler)):
+            return Batch(index, None, None, fingerprint.of_value(index))
+        full = padded(index, self.pad_to)
+        return Batch(full, len(index), len(full), fingerprint.of_indices(index))
+
+    def _all_turns(
+        self, ahead: deque[Turn], turns: Iterator[Turn], drawing: Drawing
+    ) -> Iterator[Turn]:
+        while ahead:
+            turn = ahead.popleft()
+            yield turn
+            if not ahead and not turn.last:
+                with drawing():
+                    ahead = _draw_ahead(turns, self._sampler)
+
+    def _loaded(
+        self, turns: Iterator[Turn], batches: Iterator[Any], seat: Seat, number: int
+    ) -> Iterator[Turn]:
+        for turn in turns:
+            if self._persistent is not None and number != self._passes:
+                raise GatherError(
+                    "A later pass has taken over this loader's persistent workers. To run two "
+                    "passes at once, prepare the loader twice."
+                )
+            if seat.runs_fillers or not turn.filler:
+                turn = turn._replace(batch=turn.batch._replace(content=_next_batch(batches)))
+            yield turn
+
+
+def _next_batch(batches: Iterator[Any]) -> Any:
+    try:
+        return next(batches)
+    except StopIteration:
+        raise GatherError(
+            "The data set or `collate_fn` raised StopIteration, which would end the pass early "
+            "on this rank alone. For data of unknown length, use an IterableDataset."
+        ) from None
+
+
+def _is_batch(index: Any) -> bool:
+    """Whether a plain sampler's item stands for several samples. A tuple may be one key."""
+    if isinstance(index, (torch.Tensor, np.ndarray)):
+        return index.ndim == 1 and index.dtype not in (torch.bool, np.bool_)
+    return isinstance(index, (list, range))
+
+
+def _draw_ahead(turns: Iterator[Turn], sampler: Any) -> deque[Turn]:
+    sized = samplers.length_of(sampler) is not None
+    budget = _AHEAD_WITH_LENGTH if sized else _AHEAD_WITHOUT_LENGTH
+    ahead: deque[Turn] = deque()
+    for turn in turns:
+        ahead.append(turn)
+        budget -= (turn.round_rows or 0) + _SAMPLES_PER_TURN
+        if budget <= 0:
+            break
+    return ahead

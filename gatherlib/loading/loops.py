@@ -1,0 +1,107 @@
+"""Which loops over prepared loaders are running. This is gatherlib's only "current" state."""
+
+import inspect
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import count, pairwise
+from types import FrameType
+
+from gatherlib.errors import GatherError
+from gatherlib.loading.steps import Pass
+
+_ENDED_LOOPS_KEPT = 8
+
+now = count(1).__next__
+"""A clock that only orders events."""
+
+
+@dataclass(eq=False)
+class Loop:
+    """A pass, and how the user's code has gone about it."""
+
+    record: Pass
+    opened_at: int
+    stepped_at: int
+    callers: dict[int, int]
+    ended: bool = False
+    thread: int = field(default_factory=threading.get_ident)
+    used_at_first_step: bool = False
+    """If so, the loop does not read ahead."""
+    gathered_step: int = -1
+    follows_gap: bool = False
+    """Whether the step before `gathered_step` went by without a gather."""
+
+    def stepped(self) -> None:
+        self.stepped_at, self.thread = now(), threading.get_ident()
+        if self not in _running:  # It was set aside, and turns out to go on.
+            _running.append(self)
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether its results have been taken, so that later data is another loop's."""
+        return self.record.claimed or self.record.remainder == 0
+
+
+_running: list[Loop] = []
+_ended: list[Loop] = []
+
+
+@contextmanager
+def running(record: Pass, opened_at: int) -> Iterator[Loop]:
+    """Track a loop. After a `break`, Python closes the loader's generator, which ends the block."""
+    # Above this frame are the context manager's and the loader's own.
+    loop = Loop(record, opened_at, now(), _callers(sys._getframe(2)))
+    loader = record.loader()
+    # An iterator that outlives its `break` is set aside by the loader's next pass.
+    _running[:] = [x for x in _running if x.record.loader() is not loader] + [loop]
+    try:
+        yield loop
+    finally:
+        loop.ended = True
+        if loop in _running:
+            _running.remove(loop)
+            earlier = [x for x in _ended if x.record.loader() is not loader and not x.is_settled]
+            _ended[:] = [*earlier[-_ENDED_LOOPS_KEPT:], loop]
+
+
+def candidates() -> list[Loop]:
+    """The loops that data may come from now: the innermost running one, then those that ended."""
+    if any(_interleaved(outer, inner) for outer, inner in pairwise(_running)):
+        raise GatherError(
+            "Several prepared loaders are being read side by side, so it is not known whose "
+            "batch this is. Say which, with `loader=`."
+        )
+    ended = _ended[-1:] + [x for x in _ended[-2::-1] if x.record.loader() is not None]
+    if _running:
+        return [_running[-1], *(x for x in ended if x.stepped_at > _running[-1].stepped_at)]
+    if not ended:
+        raise GatherError(
+            "No prepared loader has been read. Loop over `gatherlib.prepare(loader)`, or use "
+            "`gatherlib.gather` for data that comes from no loader."
+        )
+    return ended
+
+
+def _interleaved(outer: Loop, inner: Loop) -> bool:
+    """Whether two running loops are zipped. A nested loop opens within one step of the outer."""
+    if outer.stepped_at > inner.opened_at:
+        return True
+    if outer.record.step is None or outer.record.step.number:
+        return False
+    # In its first step, `zip(a, tqdm(b))` looks nested, since tqdm opens `b` late. But one
+    # instruction of one frame has asked for both batches.
+    frames = outer.callers.keys() & inner.callers.keys()
+    return bool(frames) and all(outer.callers[frame] == inner.callers[frame] for frame in frames)
+
+
+def _callers(generator: FrameType) -> dict[int, int]:
+    """The instruction that each caller is at, through any generators up to a plain function."""
+    found = {}
+    frame = generator.f_back
+    while frame:
+        found[id(frame)] = frame.f_lasti
+        frame = frame.f_back if frame.f_code.co_flags & inspect.CO_GENERATOR else None
+    return found

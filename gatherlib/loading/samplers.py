@@ -1,0 +1,105 @@
+"""Looks inside a loader for the samplers that decide its order, however they are wrapped."""
+
+from collections.abc import Iterable, Iterator, Sized
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Sampler
+
+from gatherlib.errors import GatherError
+
+
+def parts_of(loader: Any) -> list[Any]:
+    """The loader, its samplers and its streams, each before whatever wraps it."""
+    seen = {id(loader)}
+    # What a map-style data set holds has no say in the order.
+    if isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset):
+        seen.add(id(loader.dataset))
+
+    def walk(part: Any) -> Iterator[Any]:
+        for value in attributes_of(part):
+            if id(value) not in seen and _may_decide_order(value):
+                seen.add(id(value))
+                yield from walk(value)
+        yield part
+
+    return list(walk(loader))
+
+
+def attributes_of(part: Any) -> Iterator[Any]:
+    for name, value in getattr(part, "__dict__", {}).items():
+        is_list = isinstance(value, (list, tuple)) and value
+        if is_list and isinstance(value[0], (Sampler, IterableDataset, DataLoader)):
+            yield from value
+        elif name != "_iterator":  # A DataLoader's running workers
+            yield value
+
+
+def set_epoch(loader: Any, epoch: int) -> None:
+    """Tell every part that listens. Wrappers come last, so what they pass on prevails."""
+    parts: list[Any] = [getattr(loader, "dataset", None), *parts_of(loader)]
+    for part in {id(part): part for part in parts}.values():
+        if hasattr(part, "set_epoch"):
+            part.set_epoch(epoch)
+
+
+def length_of(value: Any) -> int | None:
+    """Loaders and batch samplers have a `__len__` even where they have no length."""
+    try:
+        return len(value)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def splitting_samplers(loader: Any, ranks: int) -> list[DistributedSampler[Any]]:
+    """The DistributedSamplers that would split the data across the ranks."""
+    found = [
+        part
+        for part in parts_of(loader)
+        if isinstance(part, DistributedSampler) and part.num_replicas > 1
+    ]
+    for sampler in found:
+        name = type(sampler).__name__
+        if sampler.num_replicas != ranks:
+            raise GatherError(
+                f"The loader's {name} splits the data {sampler.num_replicas} ways, but the group "
+                f"has {ranks} ranks. Remove the sampler: `prepare` does the splitting."
+            )
+        is_subclass = type(sampler).__iter__ is not DistributedSampler.__iter__
+        if is_subclass and abs(sampler.num_samples * ranks - _population(sampler)) >= ranks:
+            raise GatherError(
+                f"The loader's {name} does more than split the data, so its padding cannot be "
+                "told from its samples. Build it with `num_replicas=1, rank=0`: `prepare` does "
+                "the splitting."
+            )
+    return found
+
+
+@contextmanager
+def unsplit(samplers: list[DistributedSampler[Any]]) -> Iterator[None]:
+    """For the block, make the samplers yield what they would in a world of one.
+
+    They are changed in place, since a wrapper of any kind may hold them.
+    """
+    saved = [(s.num_replicas, s.rank, s.num_samples, s.total_size) for s in samplers]
+    for s in samplers:
+        s.num_replicas, s.rank, s.num_samples, s.total_size = 1, 0, _population(s), _population(s)
+    try:
+        yield
+    finally:
+        for s, settings in zip(samplers, saved, strict=True):
+            s.num_replicas, s.rank, s.num_samples, s.total_size = settings
+
+
+def _population(sampler: DistributedSampler[Any]) -> int:
+    assert isinstance(sampler.dataset, Sized)
+    return len(sampler.dataset)
+
+
+def _may_decide_order(value: Any) -> bool:
+    return (
+        isinstance(value, Iterable)
+        and hasattr(value, "__dict__")
+        and not isinstance(value, (Tensor, type))
+    )

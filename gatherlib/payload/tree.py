@@ -1,0 +1,158 @@
+"""Takes nested data apart into fields, and puts it together again."""
+
+import dataclasses
+import pkgutil
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import lru_cache, partial
+from typing import Any, NamedTuple, TypeAlias
+
+from torch import Tensor
+
+from gatherlib.errors import GatherError
+
+MAX_DEPTH = 64
+
+Path: TypeAlias = tuple[Hashable, ...]
+
+Tree: TypeAlias = dict[Path, Any]
+"""A `Container` or a field for each path, parents before their children."""
+
+
+class Rows(list[Any]):
+    """Marks a list of tensors as one tensor per sample. It comes back as a plain list.
+
+    >>> import torch, gatherlib
+    >>> gatherlib.gather(Rows([torch.zeros(2), torch.ones(1)]))
+    [tensor([0., 0.]), tensor([1.])]
+    """
+
+
+class Container(NamedTuple):
+    """A dict, tuple or dataclass without its contents."""
+
+    name: str
+    build: Callable[[dict[Any, Any]], Any]
+
+
+def flatten(data: Any, samples: int | None) -> Tree:
+    """Split `data` into containers and fields. `samples` is the batch's size, where known."""
+    tree: Tree = {}
+    _visit(data, (), samples, tree)
+    return tree
+
+
+def unflatten(tree: Tree) -> Any:
+    """The inverse of `flatten`."""
+    children: dict[Path, list[tuple[Hashable, Any]]] = {}
+    for path, node in reversed(tree.items()):
+        if isinstance(node, Container):
+            try:
+                node = node.build(dict(reversed(children.pop(path, []))))
+            except (TypeError, ValueError) as error:
+                raise GatherError(
+                    f"{show(path)} is a {node.name}, which cannot be built from its items "
+                    f"({error}). Gather a dict, tuple or dataclass instead."
+                ) from error
+        if path:
+            children.setdefault(path[:-1], []).append((path[-1], node))
+    return node
+
+
+def show(path: Path) -> str:
+    """
+    >>> show(("logits", 0))
+    "data['logits'][0]"
+    """
+    return "data" + "".join(f"[{key!r}]" for key in path)
+
+
+def container_named(name: str) -> Container:
+    """The container for a type that only other ranks have seen."""
+    try:
+        return _container(pkgutil.resolve_name(name))
+    except (AttributeError, ImportError, ValueError) as error:
+        raise GatherError(
+            f"This rank had no batch, and cannot import {name} to build the result. "
+            "Define that class at the top level of a module."
+        ) from error
+
+
+def _visit(value: Any, path: Path, samples: int | None, tree: Tree) -> None:
+    children = None if isinstance(value, Tensor) else _children(value, path, samples)
+    if children is None:
+        tree[path] = value
+        return
+    if len(path) == MAX_DEPTH:
+        raise GatherError(
+            f"{show(path[:3])}... is nested more than {MAX_DEPTH} deep, or contains itself. "
+            "Gather a flatter structure."
+        )
+    tree[path] = _container_of(value)
+    for key, child in children:
+        _visit(child, (*path, key), samples, tree)
+
+
+def _children(value: Any, path: Path, samples: int | None) -> Iterable[tuple[Any, Any]] | None:
+    """The keys and children of a container, or None for a field."""
+    if isinstance(value, list):
+        if isinstance(value, Rows) or not value or not all(isinstance(v, Tensor) for v in value):
+            return None
+        _check_list_of_fields(value, path, samples)
+        return enumerate(value)
+    if isinstance(value, Mapping):
+        return value.items()
+    if isinstance(value, tuple):
+        if hasattr(value, "_fields"):
+            return zip(value._fields, value, strict=True)
+        # default_collate makes a tuple, not a list, of the strings in tuple samples.
+        if len(value) == samples and all(isinstance(v, (str, bytes)) for v in value):
+            return None
+        return enumerate(value)
+    if dataclasses.is_dataclass(type(value)):
+        return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
+    return None
+
+
+def _check_list_of_fields(tensors: list[Tensor], path: Path, samples: int | None) -> None:
+    counts = [tensor.size(0) if tensor.dim() else None for tensor in tensors]
+    expected = counts[0] if samples is None else samples
+    if expected is None or any(count != expected for count in counts):
+        found = ", ".join("a scalar" if n is None else f"{n} rows" for n in counts[:8])
+        raise GatherError(
+            f"{show(path)} is a list of tensors, which stands for a list of fields with one row "
+            f"per sample{'' if samples is None else f' ({samples})'}, but it holds: {found}. "
+            "For one tensor per sample, pass `gatherlib.Rows(items)`. "
+            "For fields of other lengths, pass a tuple."
+        )
+
+
+def _container_of(value: Any) -> Container:
+    cls: Any = type(value)
+    container = _container(cls)
+    if cls is defaultdict:
+        return container._replace(build=partial(defaultdict, value.default_factory))
+    return container
+
+
+@lru_cache(maxsize=256)
+def _container(cls: Any) -> Container:
+    return Container(f"{cls.__module__}:{cls.__qualname__}", partial(_build, cls))
+
+
+def _build(cls: Any, items: dict[Any, Any]) -> Any:
+    if cls is dict:
+        return items
+    if issubclass(cls, (tuple, list)):
+        return cls._make(items.values()) if hasattr(cls, "_make") else cls(items.values())
+    if issubclass(cls, defaultdict):
+        return cls(None, items)
+    if not hasattr(cls, "__dataclass_fields__"):
+        return cls(items)
+    if issubclass(cls, Mapping):  # A Hugging Face output
+        return cls(**items)
+    # Not through __init__: a __post_init__ would run again on values that it has already changed.
+    instance = object.__new__(cls)
+    for name, value in items.items():
+        object.__setattr__(instance, name, value)
+    return instance

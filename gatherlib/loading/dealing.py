@@ -56,6 +56,13 @@ def deal(batches: Iterable[Batch], rank: int, ranks: int) -> Iterator[Turn]:
         yield Turn(number, dealt[0 if filler else rank], filler, last, len(dealt), rows, order)
 
 
+def remainder_from(furthest: Turn | None) -> int | None:
+    """The real samples in the last round, if the furthest turn drawn so far tells."""
+    if furthest is None:
+        return 0
+    return furthest.round_rows if furthest.last else None
+
+
 def steps_for(batches: int, rank: int, ranks: int, even_steps: bool) -> int:
     """How many steps a rank runs.
 

@@ -12,7 +12,7 @@ from torch.utils.data import BatchSampler, DataLoader
 
 from gatherlib.errors import GatherError
 from gatherlib.loading import fingerprint, randomness, samplers
-from gatherlib.loading.dealing import Batch, Turn, deal, padded
+from gatherlib.loading.dealing import Batch, Turn, deal, padded, remainder_from
 from gatherlib.loading.source import Drawing, Opened, Seat, variant
 
 # How far to draw ahead, in samples. Most passes are drawn whole, but a sampler may be endless.
@@ -65,15 +65,15 @@ class Indexed:
         self._passes += 1
         return Opened(self._loaded(to_yield, batches, seat, self._passes), furthest)
 
-    def preview(self, seat: Seat) -> Turn | None:
-        if samplers.length_of(self._sampler) is None:
+    def remainder(self, seat: Seat) -> int | None:
+        if not samplers.has_length(self._sampler):
             return None
         # A copy, since a sampler may count its passes or shuffle itself in place.
         dataset = self._loader.dataset
         sampler = copy.deepcopy(self._sampler, {id(dataset): dataset})
         with randomness.untouched(randomness.sources_in([])):
             ahead = _draw_ahead(self._deal(sampler, seat), sampler)
-        return ahead[-1] if ahead and ahead[-1].last else None
+        return remainder_from(ahead[-1] if ahead else None)
 
     def _start_sampler(self) -> Iterator[Any]:
         """Do as DataLoader does, so that a seed gives the very order of the plain loader."""
@@ -145,8 +145,7 @@ def _is_batch(index: Any) -> bool:
 
 
 def _draw_ahead(turns: Iterator[Turn], sampler: Any) -> deque[Turn]:
-    sized = samplers.length_of(sampler) is not None
-    budget = _AHEAD_WITH_LENGTH if sized else _AHEAD_WITHOUT_LENGTH
+    budget = _AHEAD_WITH_LENGTH if samplers.has_length(sampler) else _AHEAD_WITHOUT_LENGTH
     ahead: deque[Turn] = deque()
     for turn in turns:
         ahead.append(turn)

@@ -3,7 +3,7 @@
 import copy
 import logging
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 from contextlib import contextmanager
 from itertools import count
 from typing import Any, Generic, TypeVar
@@ -14,7 +14,7 @@ from gatherlib import engine
 from gatherlib.errors import GatherError, by_rank
 from gatherlib.groups import Group, GroupLike, as_group
 from gatherlib.loading import loops, randomness, samplers
-from gatherlib.loading.dealing import Turn, steps_for
+from gatherlib.loading.dealing import Turn, remainder_from, steps_for
 from gatherlib.loading.indexed import Indexed
 from gatherlib.loading.sharded import in_lockstep
 from gatherlib.loading.source import Drawing, Seat, Source
@@ -101,9 +101,8 @@ class PreparedLoader(Generic[T]):
         loop = self.latest_loop
         if (loop is None or loop.ended) and not self.sharded:
             with samplers.unsplit(self._splitters):
-                last_turn = self._source.preview(self._seat)
-            if last_turn or self._batch_count() == 0:
-                return last_turn.round_rows if last_turn else 0
+                if (upcoming := self._source.remainder(self._seat)) is not None:
+                    return upcoming
         return loop.record.remainder if loop else None
 
     def set_epoch(self, epoch: int) -> None:
@@ -144,7 +143,7 @@ class PreparedLoader(Generic[T]):
                     self.latest_loop = loop
                     loop.stepped()
                     yield turn.batch.content
-            record.complete = True
+            record.end()
 
     def _start(self) -> tuple[Pass, Iterator[Turn]]:
         """Agree on the random numbers, draw, and check that all ranks drew the same."""
@@ -159,11 +158,9 @@ class PreparedLoader(Generic[T]):
             return record, in_lockstep(turns, group, number)
         if self._seat.ranks < group.size:
             return record, (turn._replace(order=0, round_rows=None) for turn in turns)
-        if furthest is None:
-            record.remainder = 0
-        elif furthest.last:
-            record.remainder = furthest.round_rows
-            record.in_lockstep |= furthest.round_batches == group.size
+        record.remainder = remainder_from(furthest)
+        if furthest and furthest.last and furthest.round_batches == group.size:
+            record.in_lockstep = True
         return record, turns
 
     def _agree_on_pass(self, is_dealt: bool) -> tuple[int, Drawing]:
@@ -175,7 +172,8 @@ class PreparedLoader(Generic[T]):
             f"starting a pass with even_batches={self.even_batches}, "
             f"even_steps={self.even_steps}, sharded={self.sharded} and {len(sources)} generators"
         )
-        offers = engine.share(self.group, where, (next(_pass_numbers), states, self._batch_count()))
+        length = self._batch_count() if self._steps_follow_others else None
+        offers = engine.share(self.group, where, (next(_pass_numbers), states, length))
         number, states, _ = offers[0]
         self._lengths = [length for _, _, length in offers]
         shared = randomness.SharedRandom(sources, states)
@@ -188,13 +186,10 @@ class PreparedLoader(Generic[T]):
         return number, drawing
 
     def _compare_draws(self, number: int, furthest: Turn | None) -> None:
-        samples = samplers.length_of(getattr(self.original, "dataset", None))
-        facts = [
-            f"a data set of {samples}" if samples is not None else "",
-            f"{self._lengths[self.group.rank]} batches" if self._lengths[self.group.rank] else "",
-            f"fingerprint {furthest.order:08x}" if furthest else "no batch",
-        ]
-        draws = engine.share(self.group, f"starting pass {number}", ", ".join(filter(None, facts)))
+        drawn = f"fingerprint {furthest.order:08x}" if furthest else "no batch"
+        if isinstance(self._source, Indexed) and isinstance(self.dataset, Sized):
+            drawn = f"a data set of {len(self.dataset)} samples, {drawn}"
+        draws = engine.share(self.group, f"starting pass {number}", drawn)
         if len(set(draws)) > 1:
             raise GatherError(
                 f"The ranks have drawn different batches:{by_rank(enumerate(draws))}\n"

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Sampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, Sampler
 
 from gatherlib.errors import GatherError
 
@@ -29,7 +29,7 @@ def parts_of(loader: Any) -> list[Any]:
 
 def attributes_of(part: Any) -> Iterator[Any]:
     for name, value in getattr(part, "__dict__", {}).items():
-        is_list = isinstance(value, (list, tuple)) and value
+        is_list = type(value) in (list, tuple) and value
         if is_list and isinstance(value[0], (Sampler, IterableDataset, DataLoader)):
             yield from value
         elif name != "_iterator":  # A DataLoader's running workers
@@ -50,6 +50,11 @@ def length_of(value: Any) -> int | None:
         return len(value)
     except (TypeError, NotImplementedError):
         return None
+
+
+def has_length(sampler: Any) -> bool:
+    """It does not call `__len__`, which in some samplers draws a whole pass to count it."""
+    return isinstance(sampler.sampler if type(sampler) is BatchSampler else sampler, Sized)
 
 
 def splitting_samplers(loader: Any, ranks: int) -> list[DistributedSampler[Any]]:

@@ -35,8 +35,8 @@ class Source(Protocol):
     def open(self, seat: Seat, drawing: Drawing) -> Opened:
         """Start a pass."""
 
-    def preview(self, seat: Seat) -> Turn | None:
-        """The last turn of the next pass, if it can be known without starting it."""
+    def remainder(self, seat: Seat) -> int | None:
+        """The next pass's remainder, if it can be known without starting the pass."""
 
 
 def variant(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:

@@ -78,6 +78,11 @@ class Pass:
         earlier = self.runs.pop().steps if self.runs and self.runs[-1][:3] == shape else 0
         self.runs.append(Run(*shape, earlier + 1))
 
+    def end(self) -> None:
+        self.complete = True
+        if self.step is None and self.in_lockstep:
+            self.remainder = 0
+
     @property
     def rows_yielded(self) -> int:
         return sum(run.size * run.steps for run in self.runs)

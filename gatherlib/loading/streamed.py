@@ -42,7 +42,7 @@ class Streamed:
     def open(self, seat: Seat, drawing: Drawing) -> Opened:
         return _open(self._batches, seat, drawing)
 
-    def preview(self, seat: Seat) -> Turn | None:
+    def remainder(self, seat: Seat) -> int | None:
         return None
 
 
@@ -61,7 +61,7 @@ class Opaque:
 
         return _open(recorded(), seat, drawing)
 
-    def preview(self, seat: Seat) -> Turn | None:
+    def remainder(self, seat: Seat) -> int | None:
         return None
 
 

@@ -1,0 +1,9 @@
+# Sourced with a list of extras: makes .venv, installs gatherlib into it, and activates it.
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+[ -x .venv/bin/pip ] || "${PYTHON:-python3}" -m venv .venv
+. .venv/bin/activate
+if ! cmp -s pyproject.toml ".venv/installed-$1"; then
+    echo "Installing gatherlib[$1] into .venv. The first time, this takes a few minutes." >&2
+    pip install --quiet "torch==${TORCH_VERSION:-2.13.0}" --editable ".[$1]"
+    cp pyproject.toml ".venv/installed-$1"
+fi

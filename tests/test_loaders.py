@@ -1,0 +1,356 @@
+"""Any loader gives the rows of one process."""
+
+import itertools
+import logging
+import os
+import random
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, SubsetRandomSampler
+
+import gatherlib
+from gatherlib import gather_for_metrics, prepare
+from gatherlib.loading import indexed
+
+from ranks import everyones, rank, refused
+from samples import Drawn, Growing, SizedStream, Stream, collected, flat, gathered, numbers
+
+
+def refilled_batches():
+    batch = []
+    for index in range(7):
+        batch[:] = [index, index]
+        yield batch
+
+
+class EveryOther(DataLoader):
+    def __iter__(self):
+        return itertools.islice(super().__iter__(), 0, None, 2)
+
+
+LOADERS = {
+    "remainder": lambda: DataLoader(range(11), batch_size=4),
+    "empty": lambda: DataLoader(range(0), batch_size=4),
+    "one sample": lambda: DataLoader(range(1), batch_size=4),
+    "subset": lambda: DataLoader(range(100), batch_size=4, sampler=range(0, 30, 3)),
+    "no length": lambda: DataLoader(range(9), batch_size=2, sampler=Drawn(lambda: range(9))),
+    "no batch size": lambda: DataLoader(range(6), batch_sampler=[[0, 1, 2], [3], [4, 5]]),
+    "refilled list": lambda: DataLoader(range(7), batch_sampler=Drawn(refilled_batches)),
+    "drop_last": lambda: DataLoader(range(11), batch_size=2, drop_last=True),
+    "inner drop_last": lambda: DataLoader(
+        range(99), batch_sampler=BatchSampler(range(10), 4, True)
+    ),
+    "batch sampler as sampler": lambda: DataLoader(
+        torch.arange(11), batch_size=None, sampler=BatchSampler(range(11), 3, False)
+    ),
+    "ready batches": lambda: DataLoader(torch.arange(11).split(3), batch_size=None),
+    "repeats": lambda: DataLoader(range(4), batch_size=2, sampler=[0, 0, 1, 3, 0]),
+    "text keys": lambda: DataLoader({"a": 1, "b": 2, "c": 3}, batch_size=2, sampler="cabbc"),
+    "workers": lambda: DataLoader(range(27), batch_size=2, num_workers=2),
+    "persistent": lambda: DataLoader(
+        range(9), batch_size=2, num_workers=1, persistent_workers=True
+    ),
+    "stream": lambda: DataLoader(Stream(range(13)), batch_size=4),
+    "empty stream": lambda: DataLoader(Stream([]), batch_size=4),
+    "sized stream": lambda: DataLoader(SizedStream(range(13)), batch_size=2, drop_last=True),
+    "stream of strings": lambda: DataLoader(Stream("abcdefghi"), batch_size=2),
+    "stream with workers": lambda: DataLoader(Stream(range(15)), batch_size=3, num_workers=2),
+    "stream of batches": lambda: DataLoader(Stream(torch.arange(11).split(3)), batch_size=None),
+    "own __iter__": lambda: EveryOther(range(19), batch_size=2),
+    "list of batches": lambda: list(torch.arange(11).split(3)),
+}
+
+
+@pytest.mark.ranks(1, 3)
+@pytest.mark.parametrize("name", LOADERS)
+def test_same_rows_as_one_process(name):
+    want = flat(LOADERS[name]())
+    loader = prepare(LOADERS[name]())
+    assert gathered(loader) == want
+    assert flat([collected(loader)]) == want
+    assert len(set(everyones(sum(1 for _ in loader)))) == 1
+
+
+@pytest.mark.ranks(1, 2)
+def test_random_subset_gives_exactly_its_samples():
+    chosen = list(range(0, 30, 3))
+    loader = DataLoader(range(100), batch_size=4, sampler=SubsetRandomSampler(chosen))
+    assert sorted(gathered(prepare(loader))) == chosen
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("on_own_sampler", [False, True])
+@pytest.mark.parametrize("persistent", [False, True])
+def test_the_epoch_changes_only_when_set(on_own_sampler, persistent, ranks):
+    sampler = Growing()
+    batches = BatchSampler(sampler, 2, drop_last=False)
+    workers = {"num_workers": 1, "persistent_workers": True} if persistent else {}
+    loader = prepare(DataLoader(range(20), batch_sampler=batches, **workers))
+    for epoch, remainder in [(0, 1), (1, 2), (2, {1: 1, 2: 3}[ranks])]:
+        (sampler if on_own_sampler else loader).set_epoch(epoch)
+        assert loader.remainder == remainder
+        assert len(loader) == -(-len(batches) // ranks)
+        assert gathered(loader) == gathered(loader) == list(range(5 + epoch))
+        assert sampler.epoch == epoch
+
+
+@pytest.mark.ranks(2)
+def test_set_epoch_reaches_a_stream():
+    class Epochs(Stream):
+        def set_epoch(self, epoch):
+            self.items = range(epoch)
+
+    loader = prepare(DataLoader(Epochs([]), batch_size=2))
+    loader.set_epoch(5)
+    assert gathered(loader) == list(range(5))
+
+
+@pytest.mark.ranks(2)
+def test_step_describes_the_batch():
+    loader = numbers(5, 2)
+    with refused("has not yielded"):
+        _ = loader.step
+    steps = [(batch.tolist(), loader.step, loader.remainder) for batch in loader]
+    seen = [(b, s.number, s.place, s.rows, s.size, s.filler, s.last, r) for b, s, r in steps]
+    assert everyones(seen) == [
+        [([0, 1], 0, 0, 2, 2, False, False, 1), ([4], 1, 2, 1, 1, False, True, 1)],
+        [([2, 3], 0, 1, 2, 2, False, False, 1), ([4], 1, 3, 0, 1, True, True, 1)],
+    ]
+    with pytest.raises(AttributeError):
+        loader.step.rows = 9
+
+
+@pytest.mark.ranks(2)
+def test_length_and_remainder_exist_where_they_can():
+    assert (len(numbers(16, 4)), numbers(16, 4).remainder, numbers(0, 4).remainder) == (2, 8, 0)
+    assert len(prepare(DataLoader(SizedStream(range(9)), batch_size=2))) == 3
+    stream = prepare(DataLoader(Stream(range(9)), batch_size=2))
+    with pytest.raises(TypeError):
+        len(stream)
+    assert stream and stream.remainder is None
+    assert len(list(stream)) == 3
+    assert stream.remainder == 1
+
+
+@pytest.mark.ranks(2)
+def test_settings_carry_over_and_the_loader_is_left_alone():
+    def collate(samples):
+        return [(sample, os.environ["GREETING"]) for sample in samples]
+
+    def greet(worker):
+        os.environ["GREETING"] = "hello"
+
+    options = {"collate_fn": collate, "worker_init_fn": greet, "in_order": False}
+    original = DataLoader(range(9), batch_size=2, num_workers=2, prefetch_factor=3, **options)
+    before = dict(vars(original))
+    loader = prepare(original)
+    assert gathered(loader) == [(sample, "hello") for sample in range(9)]
+    assert (len(loader), loader.batch_size, loader.dataset) == (3, 2, range(9))
+    assert vars(original) == before
+    assert len(list(original)) == 5
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("data", [range(4), Stream(range(4))])
+def test_pin_memory_carries_over(data):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        (batch,) = prepare(DataLoader(data, batch_size=2, pin_memory=True))
+    # With no accelerator, torch shows that it was asked to pin by saying that it cannot.
+    assert batch.is_pinned() or any("pin_memory" in str(warning.message) for warning in caught)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("even_steps", [True, False])
+def test_a_rank_loads_only_its_own_samples(even_steps):
+    loaded = []
+
+    class Watched(list):
+        def __getitem__(self, index):
+            loaded.append(index)
+            return index
+
+    list(prepare(DataLoader(Watched(range(5)), batch_size=2), even_steps=even_steps))
+    assert everyones(loaded) == [[0, 1, 4], [2, 3, 4] if even_steps else [2, 3]]
+
+
+@pytest.mark.ranks(2)
+def test_preparing_twice_does_not_split_twice():
+    once = numbers(11, 2)
+    assert prepare(once) is once
+    padded = prepare(once, even_batches=True)
+    assert padded.even_batches and gathered(padded) == list(range(11))
+
+
+@pytest.mark.ranks(1, 2)
+def test_an_endless_sampler_is_drawn_as_it_goes(monkeypatch):
+    monkeypatch.setattr(indexed, "_AHEAD_WITHOUT_LENGTH", 50)
+    endless = Drawn(lambda: (random.randrange(9) for _ in itertools.count()))
+    original = DataLoader(range(9), batch_size=2, sampler=endless)
+    got = flat(gather_for_metrics(batch) for batch in itertools.islice(prepare(original), 40))
+    random.seed(0)
+    assert got == flat(itertools.islice(original, len(got) // 2))
+
+
+@pytest.mark.ranks(2)
+def test_two_passes_at_once():
+    loader = numbers(11, 2)
+    got = []
+    for batch in loader:
+        got += gather_for_metrics(batch).tolist()
+        assert gathered(loader) == list(range(11))
+    assert got == list(range(11))
+
+    loader = prepare(DataLoader(range(11), num_workers=1, persistent_workers=True))
+    with refused("persistent workers"):
+        for _ in loader:
+            list(loader)
+
+
+@pytest.mark.ranks(1, 3)
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("drop_last", [False, True])
+@pytest.mark.parametrize("sharded", [False, True])
+def test_distributed_sampler_is_not_split_twice(shuffle, drop_last, sharded, ranks):
+    def loader_for(replicas, own):
+        sampler = DistributedSampler(range(11), replicas, own, shuffle, drop_last=drop_last)
+        return DataLoader(range(11), batch_sampler=BatchSampler(sampler, 2, False)), sampler
+
+    (original, sampler), (alone, alones_sampler) = loader_for(ranks, rank()), loader_for(1, 0)
+    loader = prepare(original, sharded=sharded)
+    for epoch in range(2):
+        sampler.set_epoch(epoch)
+        alones_sampler.set_epoch(epoch)
+        assert gathered(loader) == flat(alone)
+    assert len(loader) == 6 // ranks
+    assert (sampler.num_replicas, sampler.rank) == (ranks, rank())
+
+
+@pytest.mark.ranks(2)
+def test_distributed_samplers_that_cannot_be_undone_are_refused():
+    class Repeating(DistributedSampler):
+        def __init__(self, dataset):
+            super().__init__(dataset)
+            self.num_samples *= 3
+
+        def __iter__(self):
+            return iter([0] * self.num_samples)
+
+    with refused("num_replicas=1"):
+        prepare(DataLoader(range(9), sampler=Repeating(range(9))))
+    with refused("4 ways.*2 ranks"):
+        prepare(DataLoader(range(9), sampler=DistributedSampler(range(9), 4, 0)))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: DataLoader(range(10), sampler=range(rank(), 10, 2)),
+        lambda: DataLoader(range(10 + rank()), batch_size=4, drop_last=True),
+        lambda: DataLoader(range(rank())),
+        lambda: DataLoader(range(8), batch_size=2 + rank()),
+        lambda: DataLoader(Stream(range(rank(), 10, 2)), batch_size=2),
+        lambda: DataLoader(Stream(range(rank()))),
+        lambda: DataLoader(Stream(range(8 + rank())), batch_size=2),
+        lambda: DataLoader(Stream([*range(8), f"late {rank()}"]), collate_fn=list),
+    ],
+)
+def test_ranks_with_different_data_are_sent_to_sharded(make):
+    with refused("different batches.*sharded=True"):
+        gathered(prepare(make()))
+
+
+@pytest.mark.ranks(2)
+def test_a_collector_notices_streams_that_part_late():
+    with refused("sharded=True"):
+        collected(prepare(DataLoader(Stream([*range(8), 8 + rank()]))))
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("kind", [Stream, SizedStream, list])
+@pytest.mark.parametrize("lengths", [(10, 15, 3), (0, 4, 0), (0, 0, 0), (2, 2, 2)])
+def test_sharded_parts_of_any_length(kind, lengths):
+    parts = [DataLoader(kind(range(100 * r, 100 * r + n)), 2) for r, n in enumerate(lengths)]
+    steps = list(itertools.zip_longest(*parts, fillvalue=[]))
+    want = flat(batch for step in steps for batch in step)
+    loader = prepare(parts[rank()], sharded=True)
+    if kind is not Stream:
+        assert len(loader) == len(steps)
+    assert gathered(loader) == flat([collected(loader)]) == want
+    assert len(list(loader)) == len(steps)
+    assert loader.remainder == (len(flat(steps[-1])) if steps else 0)
+    assert flat([collected(prepare(loader, even_steps=False))]) == want
+
+
+@pytest.mark.ranks(3)
+def test_a_filler_is_whole_even_if_the_loop_changes_its_batches():
+    samples = [{"x": 1, "label": 10 * rank() + i} for i in range([0, 1, 4][rank()])]
+    loader = prepare(DataLoader(Stream(samples)), sharded=True)
+    assert gathered(loader, lambda batch: batch.pop("label")) == [10, 20, 21, 22, 23]
+
+
+@pytest.mark.ranks(1, 3)
+@pytest.mark.parametrize("data", [range(13), Stream(range(13))])
+def test_even_batches_pads_to_the_batch_size(data):
+    loader = prepare(DataLoader(data, batch_size=4), even_batches=True)
+    assert loader.even_batches
+    assert {len(batch) for batch in loader} == {4}
+    assert gathered(loader) == collected(loader).tolist() == list(range(13))
+    assert gathered(loader, lambda batch: list(map(str, batch.tolist())))[-2:] == ["11", "12"]
+    assert gather_for_metrics(torch.cat(list(loader))).tolist() == list(range(13))
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("payload", [torch.sum, lambda b: b.repeat(2), lambda b: ["one"]])
+def test_even_batches_refuses_other_data_at_the_first_step(payload):
+    loader = numbers(21, 4, even_batches=True)
+    for use in (gathered, collected):
+        with refused("one row per sample"):
+            use(loader, payload)
+        assert loader.step.number == 0
+
+
+@pytest.mark.ranks(2)
+def test_even_batches_turns_off_without_a_batch_size(caplog):
+    with caplog.at_level(logging.INFO):
+        loader = prepare(LOADERS["no batch size"](), even_batches=True)
+        assert gathered(loader) == list(range(6))
+    assert loader.even_batches is False
+    assert everyones(len(list(loader))) == [2, 2]
+    assert everyones(sum("even_batches" in line for line in caplog.messages)) == [1, 0]
+
+
+@pytest.mark.ranks(3)
+def test_without_even_steps_no_filler_runs():
+    loader = numbers(7, 2, even_steps=False)
+    assert everyones((len(loader), len(list(loader)))) == [(2, 2), (1, 1), (1, 1)]
+    assert collected(loader).tolist() == list(range(7))
+    assert gather_for_metrics(torch.cat(list(loader))).tolist() == list(range(7))
+    with refused("even_steps=False.*Collector"):
+        gathered(loader)
+    assert gathered(numbers(12, 2, even_steps=False)) == list(range(12))
+
+
+@pytest.mark.ranks(4)
+def test_subgroups_are_dealt_apart():
+    groups = [dist.new_group([0, 2]), dist.new_group([1, 3])]
+    samples = 11 + rank() % 2
+    loader = numbers(samples, 2, group=groups[rank() % 2])
+    assert gathered(loader) == list(range(samples))
+    large = gatherlib.gather(torch.full((99_999,), rank()), group=groups[rank() % 2], dst=1)
+    assert large is None if rank() < 2 else large.unique().tolist() == [rank() - 2, rank()]
+    with refused("not in that group"):
+        numbers(3, 1, group=groups[1 - rank() % 2])
+
+
+def test_what_is_no_loader_is_refused():
+    with refused("needs a DataLoader"):
+        prepare(7)
+    with refused("`group` must be"):
+        prepare(DataLoader(range(3)), group="world")
+    with refused("that `gatherlib.prepare` returned"):
+        gatherlib.Collector(DataLoader(range(3)))

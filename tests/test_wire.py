@@ -1,0 +1,122 @@
+"""What a gather costs, and that every size arrives."""
+
+import pickle
+import time
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+import gatherlib
+from gatherlib import Collector, Mean, Rows, gather, gather_for_metrics
+
+from ranks import counting_collectives, rank, refused
+from samples import assert_same, collected, numbers
+
+
+@pytest.mark.ranks(2, 4)
+@pytest.mark.parametrize("fields", [1, 200])
+def test_a_steady_state_call_is_one_collective(fields):
+    costs = []
+    for batch in numbers(95, 4):
+        width = 1 + int(batch[0]) % 7
+        data = dict.fromkeys(range(fields), batch)
+        data |= {"ragged": batch[:, None].expand(-1, width), "text": ["x" * width] * len(batch)}
+        with counting_collectives() as count:
+            gather_for_metrics(data, pad_value=0)
+            gather_for_metrics(batch.sum(), dst=0)
+            costs.append(count())
+    assert costs[0] <= 3 and set(costs[1:]) == {2}
+
+
+@pytest.mark.ranks(2)
+def test_adding_does_not_communicate():
+    loader = numbers(41, 4)
+    results, mean = Collector(loader), Mean(loader)
+    batches = iter(loader)
+    results.add(next(batches))
+    mean.add(0, 1)
+    with counting_collectives() as count:
+        for batch in batches:
+            results.add(batch)
+            mean.add(batch.sum(), len(batch))
+        assert count() == 0
+        results.gather()
+        mean.compute()
+        assert count() == 2
+
+
+@pytest.mark.ranks(2)
+def test_large_tensors_are_not_pickled(monkeypatch):
+    pickles, loads = [], pickle.loads
+
+    def watch(data, **options):
+        pickles.append(len(data))
+        return loads(data, **options)
+
+    monkeypatch.setattr(pickle, "loads", watch)
+    large = torch.full((1000, 1000), float(rank()))
+    got = gather({"x": large, "array": large.numpy(), "records": [{"x": large}]})
+    assert got["x"].sum() == got["array"].sum() == got["records"][1]["x"].sum() == 1e6
+    assert 0 < max(pickles) < 1000
+
+
+@pytest.mark.ranks(1, 3)
+@pytest.mark.parametrize("dst", [None, 0])
+def test_sizes_that_jump_between_calls_and_ranks(dst, ranks):
+    def data(call, own):
+        size = [0, 1, 700, 30_000, 40_000, 700_000][(call * (own + 1) + own) % 6]
+        values = torch.arange(size) + own
+        frozen = values.numpy().copy()
+        frozen.flags.writeable = False
+        return values, ["y" * size], frozen, values[:3]
+
+    for call in range(12):
+        got = gather(data(call, rank()), dst=dst)
+        if dst not in (None, rank()):
+            assert got is None
+            continue
+        values, text, frozen, few = zip(*(data(call, own) for own in range(ranks)), strict=True)
+        assert got[0].equal(torch.cat(values)) and got[3].equal(torch.cat(few))
+        assert got[1] == [row for (row,) in text]
+        assert np.array_equal(got[2], np.concatenate(frozen))
+
+
+@pytest.mark.ranks(3)
+def test_many_small_batches_travel_in_bundles():
+    def rows(batch):
+        return batch[:, None].expand(-1, 2000), Rows(batch)
+
+    dense, singles = collected(numbers(2000, 3), rows)
+    assert dense.equal(torch.arange(2000)[:, None].expand(-1, 2000))
+    assert_same(singles, list(torch.arange(2000)))
+
+
+@pytest.mark.ranks(2)
+def test_a_timeout_is_an_error_and_later_calls_fail_at_once():
+    with refused("positive number of seconds"):
+        gather(1, timeout=-rank() or None)
+    if rank() == 0:
+        with refused("timeout"):
+            gather(1, timeout=0.2)
+        started = time.monotonic()
+        with refused("failed earlier"):
+            gather(1)
+        assert time.monotonic() - started < 5
+
+
+@pytest.mark.ranks(1, 2)
+def test_init_adopts_the_group_and_is_safe_to_call_twice(ranks):
+    world = gatherlib.init()
+    assert world is gatherlib.init()
+    assert (world.size, world.device.type) == (ranks, "cpu")
+    assert world.rank == (dist.get_rank() if ranks > 1 else 0)
+    assert gather(world.rank, group=world) == list(range(ranks))
+
+
+@pytest.mark.ranks(1)
+def test_a_half_set_launcher_is_not_taken_for_one_process(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with refused("variables are incomplete"):
+        gatherlib.init()

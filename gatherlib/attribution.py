@@ -44,9 +44,16 @@ def loop_of(loader: Any) -> Loop:
 def find_loop(data: Any, timeout: float | None) -> Loop:
     """The loop that `data` comes from. If several could be meant, the ranks compare notes."""
     first, *others = loops.candidates()
+    group = first.record.group
+    if loops.are_interleaved():
+        engine.refuse(
+            group,
+            "Several prepared loaders are being read side by side, so it is not known whose "
+            "batch this is. Say which, with `loader=`.",
+            timeout,
+        )
     if not others:
         return first
-    group = first.record.group
     comparable = [first, *(loop for loop in others if loop.record.group is group)]
     mine = [(_fits(data, loop), _treatment(loop)) for loop in comparable]
     notes = engine.share(group, "finding the loader", mine, timeout) if comparable[1:] else [mine]
@@ -81,8 +88,9 @@ def current_step(loop: Loop) -> Step:
     return step
 
 
-def check_skipped_steps(loop: Loop, step: Step, tree: Tree) -> None:
+def check_skipped_steps(loop: Loop, tree: Tree) -> None:
     """If steps went by without a gather, the data may be theirs. Refuse where that matters."""
+    step = current_step(loop)
     if step.number != loop.gathered_step:
         loop.follows_gap, loop.gathered_step = step.number > loop.gathered_step + 1, step.number
     if loop.record.has_padding and not loop.used_at_first_step:

@@ -87,6 +87,15 @@ def share(group: Group, where: str, value: T, timeout: float | None = None) -> l
     return values
 
 
+def refuse(group: Group, message: str, timeout: float | None) -> None:
+    """Raise on every rank, in place of a gather that the others may be making."""
+
+    def fail() -> Parcel:
+        raise GatherError(message)
+
+    run(group, Call("", timeout=timeout), fail)
+
+
 def parcel_of(group: Group, value: Any) -> Parcel:
     """A parcel that is gathered into a list with one `value` for each rank."""
     return Parcel([pack({(): Rows([value])}, group.rank)], {})

@@ -48,7 +48,8 @@ def gather_for_metrics(
     loop = attribution.find_loop(data, timeout) if loader is None else attribution.loop_of(loader)
     if loop.ended:
         return _gather_pass(data, loop.record, options)
-    return _gather_step(data, attribution.current_step(loop), loop, options)
+    assert loop.record.step, "a running loop has yielded"
+    return _gather_step(data, loop.record.step, loop, options)
 
 
 def gather(
@@ -85,7 +86,7 @@ def _gather_step(data: Any, step: Step, loop: Loop | None, options: _Options) ->
     def make_parcel() -> Parcel:
         tree = flatten(data, step.size)
         if loop:
-            attribution.check_skipped_steps(loop, step, tree)
+            attribution.check_skipped_steps(loop, tree)
         return Parcel(batches.pack_step(tree, step), template_of(tree))
 
     where = f"gather_for_metrics at step {step.number} of pass {record.number}"

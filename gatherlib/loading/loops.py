@@ -69,11 +69,6 @@ def running(record: Pass, opened_at: int) -> Iterator[Loop]:
 
 def candidates() -> list[Loop]:
     """The loops that data may come from now: the innermost running one, then those that ended."""
-    if any(_interleaved(outer, inner) for outer, inner in pairwise(_running)):
-        raise GatherError(
-            "Several prepared loaders are being read side by side, so it is not known whose "
-            "batch this is. Say which, with `loader=`."
-        )
     ended = _ended[-1:] + [x for x in _ended[-2::-1] if x.record.loader() is not None]
     if _running:
         return [_running[-1], *(x for x in ended if x.stepped_at > _running[-1].stepped_at)]
@@ -85,11 +80,15 @@ def candidates() -> list[Loop]:
     return ended
 
 
+def are_interleaved() -> bool:
+    return any(_interleaved(outer, inner) for outer, inner in pairwise(_running))
+
+
 def _interleaved(outer: Loop, inner: Loop) -> bool:
     """Whether two running loops are zipped. A nested loop opens within one step of the outer."""
     if outer.stepped_at > inner.opened_at:
         return True
-    if outer.record.step is None or outer.record.step.number:
+    if outer.record.step is None or outer.record.step.number or outer.used_at_first_step:
         return False
     # In its first step, `zip(a, tqdm(b))` looks nested, since tqdm opens `b` late. But one
     # instruction of one frame has asked for both batches.

@@ -1,24 +1,43 @@
 """Exact distributed evaluation: any number of ranks gives what one process gives."""
 
-from gatherlib.collector import Collector
-from gatherlib.errors import GatherError
-from gatherlib.gathering import gather, gather_for_metrics
-from gatherlib.groups import Group, init
-from gatherlib.loading.loader import PreparedLoader, prepare
-from gatherlib.loading.steps import Step
-from gatherlib.mean import Mean
-from gatherlib.payload.tree import Rows
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-__all__ = [
-    "Collector",
-    "GatherError",
-    "Group",
-    "Mean",
-    "PreparedLoader",
-    "Rows",
-    "Step",
-    "gather",
-    "gather_for_metrics",
-    "init",
-    "prepare",
-]
+if TYPE_CHECKING:
+    from gatherlib.collector import Collector as Collector
+    from gatherlib.errors import GatherError as GatherError
+    from gatherlib.gathering import gather as gather
+    from gatherlib.gathering import gather_for_metrics as gather_for_metrics
+    from gatherlib.groups import Group as Group
+    from gatherlib.groups import init as init
+    from gatherlib.loading.loader import PreparedLoader as PreparedLoader
+    from gatherlib.loading.prepare import prepare as prepare
+    from gatherlib.loading.steps import Step as Step
+    from gatherlib.mean import Mean as Mean
+    from gatherlib.payload.tree import Rows as Rows
+
+# Imported on first use, so that the command line starts without torch.
+_HOMES = {
+    "Collector": "collector",
+    "GatherError": "errors",
+    "Group": "groups",
+    "Mean": "mean",
+    "PreparedLoader": "loading.loader",
+    "Rows": "payload.tree",
+    "Step": "loading.steps",
+    "gather": "gathering",
+    "gather_for_metrics": "gathering",
+    "init": "groups",
+    "prepare": "loading.prepare",
+}
+
+if not TYPE_CHECKING:
+    __all__ = list(_HOMES)
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'gatherlib' has no attribute {name!r}")
+        return globals().setdefault(name, getattr(import_module(f"gatherlib.{_HOMES[name]}"), name))
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -16,6 +16,7 @@ _NAME_THE_STEP = "keep `loader.step` with each batch as it is yielded, and pass 
 
 
 def checked_loader(loader: Any) -> PreparedLoader[Any]:
+    loader = getattr(loader, "prepared", loader)  # An integration's loader holds one.
     if not isinstance(loader, PreparedLoader):
         raise GatherError(
             f"This needs the loader that `gatherlib.prepare` returned, not a "
@@ -28,7 +29,7 @@ def checked_step(step: Any, loader: Any) -> Step:
     """A step that the user has named."""
     if not isinstance(step, Step):
         raise GatherError(f"`step` must be a value of `loader.step`, not {step!r:.80}.")
-    if loader is not None and step.origin.loader() is not loader:
+    if loader is not None and step.origin.loader() is not checked_loader(loader):
         raise GatherError("`step` comes from another loader. Pass this loader's own `step`.")
     step.origin.claimed = True
     return step
@@ -43,7 +44,13 @@ def loop_of(loader: Any) -> Loop:
 
 def find_loop(data: Any, timeout: float | None) -> Loop:
     """The loop that `data` comes from. If several could be meant, the ranks compare notes."""
-    first, *others = loops.candidates()
+    recent = loops.recent()
+    if not recent:
+        raise GatherError(
+            "No prepared loader has been read. Loop over `gatherlib.prepare(loader)`, or use "
+            "`gatherlib.gather` for data that comes from no loader."
+        )
+    first, *others = recent
     group = first.record.group
     if loops.are_interleaved():
         engine.refuse(
@@ -55,12 +62,12 @@ def find_loop(data: Any, timeout: float | None) -> Loop:
     if not others:
         return first
     comparable = [first, *(loop for loop in others if loop.record.group is group)]
-    mine = [(_fits(data, loop), _treatment(loop)) for loop in comparable]
+    mine = [(fits(data, loop), _treatment(loop)) for loop in comparable]
     notes = engine.share(group, "finding the loader", mine, timeout) if comparable[1:] else [mine]
     fitting = {
         loop: [treatment for _, treatment in column]
         for loop, column in zip(comparable, zip(*notes, strict=False), strict=False)
-        if all(fits for fits, _ in column)
+        if all(it_fits for it_fits, _ in column)
     }
     candidates = _plausible(first, others, list(fitting))
     if not candidates or any(fitting.get(x) != fitting.get(candidates[0]) for x in candidates):
@@ -73,7 +80,7 @@ def find_loop(data: Any, timeout: float | None) -> Loop:
 
 def current_step(loop: Loop) -> Step:
     """The step that the loop is at, which the caller is about to use."""
-    step = loop.record.step
+    step = loop.step
     if step is None or loop.ended:
         raise GatherError(
             "The loader has no current batch: its loop has ended. If batches are read ahead or "
@@ -83,7 +90,7 @@ def current_step(loop: Loop) -> Step:
         raise GatherError(
             f"Another thread reads the loader, so it may be ahead of this one: {_NAME_THE_STEP}."
         )
-    if step.number == 0:
+    if loop.steps == 1:
         loop.used_at_first_step = loop.record.claimed = True
     return step
 
@@ -91,8 +98,8 @@ def current_step(loop: Loop) -> Step:
 def check_skipped_steps(loop: Loop, tree: Tree) -> None:
     """If steps went by without a gather, the data may be theirs. Refuse where that matters."""
     step = current_step(loop)
-    if step.number != loop.gathered_step:
-        loop.follows_gap, loop.gathered_step = step.number > loop.gathered_step + 1, step.number
+    if loop.steps != loop.gathered_step:
+        loop.follows_gap, loop.gathered_step = loop.steps > loop.gathered_step + 1, loop.steps
     if loop.record.has_padding and not loop.used_at_first_step:
         doubt = "The first step of this pass had no gather, so batches may have been read ahead"
     elif loop.follows_gap and (problem := misfit(tree, step.size, scalars=True)):
@@ -118,9 +125,9 @@ def _plausible(first: Loop, others: list[Loop], fitting: list[Loop]) -> list[Loo
     return [first] if first in fitting or not nested else []
 
 
-def _fits(data: Any, loop: Loop) -> bool:
+def fits(data: Any, loop: Loop) -> bool:
     """Whether `data` has a row for each row of the current batch, or of the ended pass."""
-    step = loop.record.step
+    step = loop.step
     samples = loop.record.rows_yielded if loop.ended or step is None else step.size
     try:
         return misfit(flatten(data, samples), samples) is None
@@ -130,9 +137,9 @@ def _fits(data: Any, loop: Loop) -> bool:
 
 def _treatment(loop: Loop) -> list[tuple[Any, ...]]:
     """What a gather for this loop would do to the rows. If two do the same, either will do."""
-    record, step = loop.record, loop.record.step
+    record, step = loop.record, loop.step
     if record.group.size == 1 and not record.has_padding:
         return []
     if loop.ended or step is None:
-        return [tuple(run) for run in record.runs]
+        return [(*run[:3], run.steps) for run in record.runs]
     return [(step.rows, step.size, step.filler, 1)]

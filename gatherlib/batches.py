@@ -8,6 +8,7 @@ from gatherlib.payload.tree import Tree
 
 def real_rows(tree: Tree, step: Step) -> slice | None:
     """The rows to keep, or None for all."""
+    step.origin.check_exact()
     if not step.origin.even_batches:
         return None
     # Checked at every step, so that it fails at the first one and not at the padded last one.
@@ -22,11 +23,13 @@ def real_rows(tree: Tree, step: Step) -> slice | None:
 def pack_step(tree: Tree, step: Step, *, keep: bool = False) -> list[Part]:
     """One part, or none for a filler."""
     rows = real_rows(tree, step)
-    return [] if step.filler else [pack(tree, step.place, rows, keep=keep)]
+    direct = None if keep else step.origin.group.direct_device
+    return [] if step.filler else [pack(tree, step.place, rows, direct, keep=keep)]
 
 
 def pack_pass(tree: Tree, record: Pass) -> list[Part]:
     """One part for each real batch, from data with one row per row yielded."""
+    record.check_exact()
     if problem := misfit(tree, record.rows_yielded):
         raise GatherError(
             f"The loop has ended, so the data must have one row for each row that the loader "
@@ -35,4 +38,5 @@ def pack_pass(tree: Tree, record: Pass) -> list[Part]:
             "for batches that were read ahead or listed first pass `step=`, and for data of no "
             "loader use `gather`."
         )
-    return [pack(tree, place, rows) for place, rows in record.real_rows()]
+    direct = record.group.direct_device
+    return [pack(tree, place, rows, direct) for place, rows in record.real_rows()]

@@ -39,6 +39,8 @@ class Collector:
         If batches are read ahead, `step` is the `loader.step` of the data's batch.
         """
         step = self._ledger.admit(step)
+        if step is None:
+            return
         tree = flatten(data, step.size)
         for part in batches.pack_step(tree, step, keep=True):
             self._keep(part, step)

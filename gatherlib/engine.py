@@ -9,12 +9,14 @@ from functools import lru_cache
 from numbers import Integral, Real
 from typing import Any, NamedTuple, TypeVar
 
+from gatherlib import settings
 from gatherlib.errors import GatherError, by_rank
 from gatherlib.groups import Group
-from gatherlib.payload.forms import Layout, agree
-from gatherlib.payload.merge import Announced, Merge
+from gatherlib.payload.dense import too_large
+from gatherlib.payload.forms import Form, Layout, agree, classes_in
+from gatherlib.payload.merge import Announced, Merge, count_rows, dense_bytes
 from gatherlib.payload.packing import Parcel, pack
-from gatherlib.payload.tree import Rows
+from gatherlib.payload.tree import Path, Rows
 from gatherlib.wire import Exchange
 
 T = TypeVar("T")
@@ -40,6 +42,7 @@ class _Header(NamedTuple):
     where: str
     order: int
     options: str
+    max_bytes: int
     fault: str | None
     parts: list[tuple[int, bytes]]
     sizes: list[int]
@@ -47,9 +50,9 @@ class _Header(NamedTuple):
 
 def run(group: Group, call: Call, make_parcel: Callable[[], Parcel], if_empty: Any = None) -> Any:
     """Join all ranks' parcels. If `make_parcel` fails on one rank, every rank raises."""
-    cause, fault, timeout = None, None, None
+    cause, fault, timeout, limit = None, None, None, 0
     try:
-        timeout = _checked_timeout(call.timeout)
+        timeout, limit = _checked_timeout(call.timeout), settings.max_bytes()
         _check_dst(call.dst, group)
         parcel = make_parcel()
         parts = [(part.place, _dump_layout(part.layout)) for part in parcel.parts]
@@ -57,10 +60,10 @@ def run(group: Group, call: Call, make_parcel: Callable[[], Parcel], if_empty: A
         cause, fault = error, str(error) if isinstance(error, GatherError) else repr(error)
         parcel, parts = Parcel([], {}), []
     buffers = [buffer for part in parcel.parts for buffer in part.buffers]
-    mine = (call.where, call.order, _options(call), fault, parts, list(map(len, buffers)))
+    mine = (call.where, call.order, _options(call), limit, fault, parts, list(map(len, buffers)))
     exchange = Exchange(group, pickle.dumps(mine), buffers, timeout)
 
-    headers = [_Header._make(pickle.loads(header)) for header in exchange.headers]
+    headers = [_Header._make(pickle.loads(frame.header)) for frame in exchange.frames]
     if any(header.fault for header in headers):
         raise GatherError(_describe_faults(headers)) from cause
     _check_same_call(headers)
@@ -72,18 +75,49 @@ def run(group: Group, call: Call, make_parcel: Callable[[], Parcel], if_empty: A
     receives = call.dst is None or call.dst == group.rank
     if not announced:
         return if_empty if receives else None
-    forms = _agree(announced, call.pad_value)
-    if not receives:
-        exchange.deliver(None, call.dst)
-        return None
-    merge = Merge(announced, [header.sizes for header in headers], forms, call.pad_value)
-    exchange.deliver(merge.targets, call.dst)
-    return merge.result(parcel.template)
+    layouts = {id(part.layout): part.layout for part in announced}  # Equal ones are one object.
+    forms, rows = _agree(layouts, announced, call.pad_value), count_rows(announced)
+    _check_size(dense_bytes(forms, rows), headers, call.dst)
+    merge = None
+    if receives:
+        sizes = [header.sizes for header in headers]
+        merge = Merge(announced, sizes, forms, rows, call.pad_value, group.direct_device)
+    exchange.deliver(merge.targets if merge else None, call.dst)
+
+    def result() -> Any:
+        return merge and merge.result(parcel.template)
+
+    # A class may be missing on one rank alone. That costs a round to find out, once per class.
+    classes = {(name, call.dst) for layout in layouts.values() for name in classes_in(layout)}
+    if classes <= group.memory.classes:
+        return result()
+    value = confirmed(group, f"rebuilding the result of {call.where}", result, timeout)
+    group.memory.classes |= classes
+    return value
+
+
+def confirmed(group: Group, where: str, action: Callable[[], T], timeout: float | None = None) -> T:
+    """Do something local, then make sure that it worked on every rank."""
+    results = []
+
+    def make_parcel() -> Parcel:
+        results.append(action())
+        return Parcel([], {})
+
+    run(group, Call(where, timeout=timeout), make_parcel)
+    return results[0]
 
 
 def share(group: Group, where: str, value: T, timeout: float | None = None) -> list[T]:
     """Every rank's `value`."""
-    values: list[T] = run(group, Call(where, timeout=timeout), lambda: parcel_of(group, value))
+    return share_result(group, Call(where, timeout=timeout), lambda: value)
+
+
+def share_result(group: Group, call: Call, compute: Callable[[], T]) -> list[T]:
+    """What `compute` returns on each rank. If it fails on one, every rank raises."""
+    values: list[T] = run(
+        group, call, lambda: Parcel([pack({(): Rows([compute()])}, group.rank)], {})
+    )
     return values
 
 
@@ -94,11 +128,6 @@ def refuse(group: Group, message: str, timeout: float | None) -> None:
         raise GatherError(message)
 
     run(group, Call("", timeout=timeout), fail)
-
-
-def parcel_of(group: Group, value: Any) -> Parcel:
-    """A parcel that is gathered into a list with one `value` for each rank."""
-    return Parcel([pack({(): Rows([value])}, group.rank)], {})
 
 
 # Loops send the same few layouts again and again.
@@ -113,7 +142,7 @@ _load_layout: Callable[[bytes], Layout] = lru_cache(maxsize=256)(pickle.loads)
 def _checked_timeout(timeout: Any) -> float | None:
     if timeout is not None and not (isinstance(timeout, Real) and 0 < float(timeout) < 1e9):
         raise GatherError(f"`timeout` must be a positive number of seconds, not {timeout!r}.")
-    return None if timeout is None else float(timeout)
+    return settings.timeout() if timeout is None else float(timeout)
 
 
 def _check_dst(dst: Any, group: Group) -> None:
@@ -129,7 +158,8 @@ def _options(call: Call) -> str:
             return str(value)
         return "{" + ", ".join(sorted(f"{key!r}: {spell(value[key])}" for key in value)) + "}"
 
-    return f"dst={call.dst}, pad_value={spell(call.pad_value)}"
+    options = f"dst={call.dst}, pad_value={spell(call.pad_value)}"
+    return f"{options}, GATHERLIB_STAGING_BYTES={settings.staging_bytes()}"
 
 
 def _describe_faults(headers: Sequence[_Header]) -> str:
@@ -156,10 +186,16 @@ def _check_same_call(headers: Sequence[_Header]) -> None:
     raise GatherError(f"The ranks passed different options:{found}\nPass the same on every rank.")
 
 
-def _agree(announced: Sequence[Announced], pad_value: Any) -> dict[Any, Any]:
-    # Equal layouts are mostly one object, and comparing by identity is far cheaper.
-    layouts = {id(part.layout): part.layout for part in announced}
+def _check_size(dense: int, headers: Sequence[_Header], dst: int | None) -> None:
+    size = max(dense, sum(sum(header.sizes) for header in headers))
+    limit = min(header.max_bytes for header in headers) if dst is None else headers[dst].max_bytes
+    if size > limit:
+        raise GatherError(f"The result is too large: {too_large(size, limit)}")
 
+
+def _agree(
+    layouts: dict[int, Layout], announced: Sequence[Announced], pad_value: Any
+) -> dict[Path, Form]:
     def attribute(texts: list[str]) -> str:
         text_of = dict(zip(layouts, texts, strict=True))
         return by_rank(sorted((part.rank, text_of[id(part.layout)]) for part in announced))

@@ -48,8 +48,8 @@ def gather_for_metrics(
     loop = attribution.find_loop(data, timeout) if loader is None else attribution.loop_of(loader)
     if loop.ended:
         return _gather_pass(data, loop.record, options)
-    assert loop.record.step, "a running loop has yielded"
-    return _gather_step(data, loop.record.step, loop, options)
+    assert loop.step, "a running loop has yielded"
+    return _gather_step(data, loop.step, loop, options)
 
 
 def gather(
@@ -71,7 +71,7 @@ def gather(
 
     def make_parcel() -> Parcel:
         tree = flatten(data, None)
-        return Parcel([pack(tree, members.rank)], template_of(tree))
+        return Parcel([pack(tree, members.rank, None, members.direct_device)], template_of(tree))
 
     return engine.run(members, Call("gather", 0, dst, pad_value, timeout), make_parcel)
 
@@ -81,7 +81,7 @@ _Options = tuple[int | None, Any, float | None]
 
 def _gather_step(data: Any, step: Step, loop: Loop | None, options: _Options) -> Any:
     record = step.origin
-    _check_lockstep(record)
+    check_lockstep(record)
 
     def make_parcel() -> Parcel:
         tree = flatten(data, step.size)
@@ -89,7 +89,7 @@ def _gather_step(data: Any, step: Step, loop: Loop | None, options: _Options) ->
             attribution.check_skipped_steps(loop, tree)
         return Parcel(batches.pack_step(tree, step), template_of(tree))
 
-    where = f"gather_for_metrics at step {step.number} of pass {record.number}"
+    where = f"gather_for_metrics at step {step.number} of {record.name}"
     return engine.run(record.group, Call(where, step.order, *options), make_parcel)
 
 
@@ -98,18 +98,19 @@ def _gather_pass(data: Any, record: Pass, options: _Options) -> Any:
         tree = flatten(data, record.rows_yielded)
         return Parcel(batches.pack_pass(tree, record), template_of(tree))
 
-    where = f"gather_for_metrics after pass {record.number}"
-    if not record.complete and record.step:
-        where += f", left at step {record.step.number}"
+    where = f"gather_for_metrics after {record.name}"
+    if not record.complete:
+        where += f", left after {record.steps} steps"
     result = engine.run(record.group, Call(where, record.order, *options), make_parcel, data)
     record.gathered_whole = record.claimed = True
     return result
 
 
-def _check_lockstep(record: Pass) -> None:
+def check_lockstep(record: Pass) -> None:
     # Refused from the first step on: at the last one, some ranks are not there to be told.
     if not record.in_lockstep:
         raise GatherError(
-            "With even_steps=False, some ranks may leave this loop a step early and miss a "
-            "gather. Use a `Collector` or a `Mean`, or keep even_steps=True."
+            "Some ranks may run fewer steps of this loop than others, and miss a gather. That "
+            "comes with even_steps=False, balance=True, or Accelerate's even_batches=False. Use a "
+            "`Collector` or a `Mean`, or leave that option out."
         )

@@ -1,11 +1,14 @@
 """Checks that a `Collector` or a `Mean` has seen each real batch of one pass, once."""
 
+import logging
 from typing import Any
 
 from gatherlib import attribution
 from gatherlib.engine import Call
 from gatherlib.errors import GatherError
 from gatherlib.loading.steps import Pass, Step
+
+_log = logging.getLogger("gatherlib")
 
 
 class Ledger:
@@ -15,9 +18,10 @@ class Ledger:
         self._record: Pass | None = None
         self._latest_step = -1
         self._real_batches = 0
+        self._fault: str | None = None
 
-    def admit(self, step: Step | None) -> Step:
-        """The step that an `add` is for. Call `enter` once its data is safely kept."""
+    def admit(self, step: Step | None) -> Step | None:
+        """The step that an `add` is for, or None to skip it. Call `enter` once it is kept."""
         if step is None:
             step = attribution.current_step(attribution.loop_of(self._loader))
         else:
@@ -28,11 +32,15 @@ class Ledger:
                 "each pass."
             )
         if step.number <= self._latest_step:
-            raise GatherError(
-                f"This {self._owner} was given step {step.number} after step {self._latest_step}. "
-                "Call `add` once for each batch, in order, with all of that batch's data. If "
-                "batches are read ahead, pass each one's `loader.step` as `step=`."
-            )
+            # This may happen on one rank alone. The closing call can tell them all.
+            if self._fault is None:
+                self._fault = (
+                    f"This {self._owner} was given step {step.number} twice, or out of order. Call "
+                    "`add` once for each batch, with all of that batch's data. If batches are "
+                    "read ahead, pass each one's `loader.step` as `step=`."
+                )
+                _log.error("%s It will refuse to give a result.", self._fault)
+            return None
         return step
 
     def enter(self, step: Step) -> None:
@@ -43,13 +51,16 @@ class Ledger:
         """Describe the closing call, for the ranks to compare."""
         record = self._pass()
         record.claimed = True
-        where = f"{self._owner}.{method}({'partial=True' * partial}) for pass {record.number}"
+        where = f"{self._owner}.{method}({'partial=True' * partial}) for {record.name}"
         return Call(where, record.order if record.complete and not partial else 0, **options)
 
     def check_complete(self, partial: bool) -> None:
         record = self._pass()
+        record.check_exact()
         if partial:
             return
+        if self._fault:
+            raise GatherError(f"{self._fault} `partial=True` gives each batch's first data.")
         if not record.complete:
             raise GatherError(
                 f"The pass has not ended, so this {self._owner} holds only a part of it. Finish "
@@ -64,4 +75,7 @@ class Ledger:
 
     def _pass(self) -> Pass:
         # A rank that had no batch has added nothing, and takes the loader's word.
-        return self._record or attribution.loop_of(self._loader).record
+        record = self._record or self._loader.latest_pass
+        if record is None:
+            raise GatherError("This loader has not been read yet. Make this call after its loop.")
+        return record

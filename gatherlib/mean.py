@@ -13,7 +13,6 @@ from gatherlib.errors import GatherError
 from gatherlib.ledger import Ledger
 from gatherlib.loading.loader import PreparedLoader
 from gatherlib.loading.steps import Step
-from gatherlib.payload.packing import Parcel
 
 _TERMS_HELD = 256
 
@@ -42,6 +41,8 @@ class Mean:
         is the `loader.step` of their batch.
         """
         step = self._ledger.admit(step)
+        if step is None:
+            return
         total, count = _as_number(total, "total"), _as_number(count, "count")
         shapes = [tuple(getattr(value, "shape", ())) for value in (total, count)]
         is_per_sample = len(shapes[0]) == 1 and step.size in (None, shapes[0][0])
@@ -61,15 +62,13 @@ class Mean:
 
         `partial` and `timeout` are as in `Collector.gather`.
         """
-        group = self._ledger.group
 
-        def make_parcel() -> Parcel:
+        def own_sums() -> tuple[list[float], list[float]]:
             self._ledger.check_complete(partial)
-            return engine.parcel_of(group, (self._total.terms(), self._count.terms()))
+            return self._total.terms(), self._count.terms()
 
-        sums = engine.run(
-            group, self._ledger.call("compute", partial, timeout=timeout), make_parcel
-        )
+        call = self._ledger.call("compute", partial, timeout=timeout)
+        sums = engine.share_result(self._ledger.group, call, own_sums)
         total = _add_up([term for totals, _ in sums for term in totals])
         count = _add_up([term for _, counts in sums for term in counts])
         if count == 0:

@@ -1,129 +1,186 @@
-"""Moves a header and a list of buffers from every rank, in one collective if they are small.
+"""Moves a header and a list of blocks from every rank, in one collective if they are small.
 
-Each rank fills a frame: two lengths, the header, and the buffers if they are small. All frames
+Each rank fills a frame: a prefix, the header, and its host blocks if they are small. All frames
 have one size, which the ranks derive from the frames that they saw before; if one does not fit,
-all see that, and send again. Large buffers follow point to point, straight into their targets.
+all see that, and send again. Other blocks follow point to point, straight into their targets.
 """
 
 import struct
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import zip_longest
-from weakref import WeakKeyDictionary
+from typing import Any, NamedTuple
+from zlib import crc32
 
-from gatherlib.groups import Buffer, Group
+import torch
+from torch import Tensor
 
-_LENGTHS = struct.Struct("<QQ")  # of the header, and of the buffers in the frame
+from gatherlib import settings
+from gatherlib.errors import GatherError
+from gatherlib.groups import Block, Group
 
-_INLINE_BYTES = 256 << 10  # A rank with more than this sends its buffers point to point.
-_BUNDLE_BYTES = 2 << 20  # Point to point, smaller buffers travel in bundles of this size.
-_STAGING_BYTES = 64 << 20  # Both limits shrink in large groups, to stay within this in all.
+# A mark that is never 0, whether device blocks follow, the header's length and checksum, and the
+# length of the blocks in the frame. Then a checksum of all that.
+_PREFIX, _CHECKSUM = struct.Struct("<B?QIQ"), struct.Struct("<I")
+_START = _PREFIX.size + _CHECKSUM.size
+_MARK = 0x67
+
+_INLINE_BYTES = 256 << 10  # A rank with more than this sends its blocks point to point.
+_BUNDLE_BYTES = 2 << 20  # Point to point, smaller blocks travel in bundles of this size.
 _SPARE_BYTES = 2048
-_CALLS_REMEMBERED = 32
 
-_recent_needs: WeakKeyDictionary[Group, deque[int]] = WeakKeyDictionary()
+
+class Frame(NamedTuple):
+    header: memoryview
+    inline: memoryview
+    uses_device: bool
 
 
 class Exchange:
-    """One exchange. Creating it shares the `headers`; `deliver` then moves the buffers."""
+    """One exchange. Creating it shares the `frames`; `deliver` then moves the blocks."""
 
     def __init__(
-        self, group: Group, header: bytes, buffers: Sequence[Buffer], timeout: float | None
+        self, group: Group, header: bytes, blocks: Sequence[Block], timeout: float | None
     ) -> None:
-        self._group, self._buffers, self._timeout = group, buffers, timeout
-        size = sum(map(len, buffers))
-        inline = size <= min(_INLINE_BYTES, _STAGING_BYTES // group.size)
-        lengths = _LENGTHS.pack(len(header), size if inline else 0)
-        frame = bytearray().join([lengths, header, *(buffers if inline else ())])
-        self.headers, self._inline = zip(*_share_frames(group, frame, timeout), strict=True)
+        self._group, self._timeout = group, timeout
+        self._budget = max(settings.staging_bytes() // group.size, 1)
+        self._host, self._device = _by_place(blocks)
+        inline = self._host if sum(map(len, self._host)) <= min(_INLINE_BYTES, self._budget) else []
+        self.frames = self._share(encode(header, inline, bool(self._device)))
 
-    def deliver(self, targets: Sequence[Sequence[Buffer]] | None, dst: int | None) -> None:
-        """Fill `targets[rank]` with that rank's buffers. Ranks other than `dst` pass None."""
-        group = self._group
-        incoming: dict[int, Sequence[Buffer]] = {}
-        for rank, wanted in enumerate(targets or ()):
-            if self._inline[rank]:
-                _scatter(self._inline[rank], wanted)
-            elif rank != group.rank:
-                incoming[rank] = wanted
-            else:
-                for target, buffer in zip(wanted, self._buffers, strict=True):
-                    memoryview(target)[:] = buffer
-        receivers = [] if self._inline[group.rank] else range(group.size) if dst is None else [dst]
-        peers = [rank for rank in receivers if rank != group.rank]
-        if peers or incoming:
-            self._transfer(peers, incoming)
+    def deliver(self, targets: Sequence[Sequence[Block]] | None, dst: int | None) -> None:
+        """Fill `targets[rank]` with that rank's blocks. Ranks other than `dst` pass None."""
+        on_host, on_device = {}, {}
+        for rank, blocks in enumerate(targets or ()):
+            host, device = _by_place(blocks)
+            if self.frames[rank].inline:
+                _scatter(self.frames[rank].inline, host)
+            elif host:
+                on_host[rank] = host
+            if device:
+                on_device[rank] = device
+        unsent = [] if self.frames[self._group.rank].inline else self._host
+        if unsent or on_host:
+            self._transfer(unsent, on_host, dst)
+        if any(frame.uses_device for frame in self.frames):
+            self._group.connect_devices(self._timeout)
+            self._transfer(self._device, on_device, dst)
 
-    def _transfer(self, peers: list[int], incoming: dict[int, Sequence[Buffer]]) -> None:
+    def _share(self, frame: bytearray) -> list[Frame]:
+        recent = self._group.memory.frame_sizes
+        capacity = max(recent) * 5 // 4 + _SPARE_BYTES
+        while True:
+            padded = frame[:capacity] if len(frame) > capacity else frame.ljust(capacity, b"\0")
+            need, frames = decode(self._group.all_gather(padded, self._timeout), self._group.size)
+            if frames:
+                # The header of a long pass can be huge. Later calls should not pay for it.
+                recent.append(min(need, 2 * _INLINE_BYTES))
+                return frames
+            capacity = need
+
+    def _transfer(self, mine: list[Any], wanted: dict[int, list[Any]], dst: int | None) -> None:
         """Move one bundle from each sender at a time, which bounds the staging memory."""
-        limit = min(_BUNDLE_BYTES, _STAGING_BYTES // self._group.size)
-        outgoing = _bundles(self._buffers if peers else (), limit)
-        expected = [_bundles(wanted, limit) for wanted in incoming.values()]
-        for mine, *theirs in zip_longest(outgoing, *expected):
-            message = _message(mine) if mine else None
+        group = self._group
+        for target, block in zip(wanted.pop(group.rank, ()), mine, strict=False):
+            target[:] = block
+        peers = [r for r in (range(group.size) if dst is None else [dst]) if r != group.rank]
+        limits = min(_BUNDLE_BYTES, self._budget), group.largest_message
+        streams = [
+            _bundles(blocks, *limits) for blocks in (mine if peers else [], *wanted.values())
+        ]
+        for outgoing, *incoming in zip_longest(*streams):
+            message = _joined(outgoing) if outgoing else None
             arrivals = [
-                (rank, bundle, bundle[0] if len(bundle) == 1 else bytearray(sum(map(len, bundle))))
-                for rank, bundle in zip(incoming, theirs, strict=True)
+                (rank, bundle, _landing(bundle))
+                for rank, bundle in zip(wanted, incoming, strict=True)
                 if bundle
             ]
-            self._group.transfer(
-                [(peer, message) for peer in peers] if message else [],
+            group.transfer(
+                [] if message is None else [(peer, message) for peer in peers],
                 [(rank, landing) for rank, _, landing in arrivals],
                 self._timeout,
             )
             for _, bundle, landing in arrivals:
                 if len(bundle) > 1:
-                    _scatter(memoryview(landing), bundle)
+                    _scatter(landing, bundle)
 
 
-def _share_frames(
-    group: Group, frame: bytearray, timeout: float | None
-) -> list[tuple[memoryview, memoryview]]:
-    """Return each rank's header and inline bytes."""
-    needs = _recent_needs.get(group)
-    if needs is None:
-        needs = _recent_needs[group] = deque([0], maxlen=_CALLS_REMEMBERED)
-    capacity = max(needs) * 5 // 4 + _SPARE_BYTES
-    while True:
-        frames = memoryview(group.all_gather(frame[:capacity].ljust(capacity, b"\0"), timeout))
-        starts = range(0, len(frames), capacity)
-        lengths = [_LENGTHS.unpack_from(frames, start) for start in starts]
-        need = _LENGTHS.size + max(map(sum, lengths))
+def encode(header: bytes, inline: Sequence[Any], uses_device: bool) -> bytearray:
+    prefix = _PREFIX.pack(_MARK, uses_device, len(header), crc32(header), sum(map(len, inline)))
+    return bytearray().join([prefix, _CHECKSUM.pack(crc32(prefix)), header, *inline])
+
+
+def decode(received: Any, ranks: int) -> tuple[int, list[Frame]]:
+    """The size that the largest frame needs, and the frames if they all had room."""
+    view = memoryview(received)
+    capacity = len(view) // ranks
+    need, frames = 0, []
+    for rank in range(ranks):
+        frame = view[rank * capacity : (rank + 1) * capacity]
+        prefix = frame[: _PREFIX.size]
+        if frame[_PREFIX.size : _START] != _CHECKSUM.pack(crc32(prefix)) or not prefix:
+            raise _damaged(rank)
+        _, uses_device, header_size, checksum, inline_size = _PREFIX.unpack(prefix)
+        middle = _START + header_size
+        need = max(need, middle + inline_size)
         if need <= capacity:
-            break
-        capacity = need
-    # The header of a long pass can be huge. Later calls should not pay for it.
-    needs.append(min(need, 2 * _INLINE_BYTES))
-    contents = []
-    for start, (header, inline) in zip(starts, lengths, strict=True):
-        middle = start + _LENGTHS.size + header
-        contents.append((frames[middle - header : middle], frames[middle : middle + inline]))
-    return contents
+            if crc32(frame[_START:middle]) != checksum:
+                raise _damaged(rank)
+            frames.append(Frame(frame[_START:middle], frame[middle:][:inline_size], uses_device))
+    return need, frames if need <= capacity else []
 
 
-def _bundles(buffers: Sequence[Buffer], limit: int) -> Iterator[list[Buffer]]:
+def _damaged(rank: int) -> GatherError:
+    return GatherError(
+        f"The message of rank {rank} is damaged. Check that all ranks run one version of "
+        "gatherlib, and that no other thread uses this group during a gather."
+    )
+
+
+def _by_place(blocks: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    """The blocks on the host, and those on a device."""
+    device = [block for block in blocks if type(block) is Tensor]
+    return [b for b in blocks if type(b) is not Tensor] if device else list(blocks), device
+
+
+def _bundles(blocks: Iterable[Any], limit: int, largest: int) -> Iterator[list[Any]]:
     """Group neighbours up to `limit` bytes. Both ends get the same groups from the sizes alone."""
-    bundle: list[Buffer] = []
+    bundle: list[Any] = []
     size = 0
-    for buffer in filter(len, buffers):
-        if bundle and size + len(buffer) > limit:
-            yield bundle
-            bundle, size = [], 0
-        bundle.append(buffer)
-        size += len(buffer)
+    for block in blocks:
+        for start in range(0, len(block), largest):
+            piece = block if len(block) <= largest else _view(block)[start : start + largest]
+            if bundle and size + len(piece) > limit:
+                yield bundle
+                bundle, size = [], 0
+            bundle.append(piece)
+            size += len(piece)
     if bundle:
         yield bundle
 
 
-def _message(bundle: list[Buffer]) -> Buffer:
+def _view(block: Any) -> Any:
+    """Something that can be sliced without a copy."""
+    return block if type(block) is Tensor else memoryview(block)
+
+
+def _joined(bundle: list[Any]) -> Any:
+    if type(bundle[0]) is Tensor:
+        return bundle[0] if len(bundle) == 1 else torch.cat(bundle)
     # torch wraps only writable memory without a warning.
-    whole = len(bundle) == 1 and not memoryview(bundle[0]).readonly
-    return bundle[0] if whole else bytearray().join(bundle)
+    is_whole = len(bundle) == 1 and not memoryview(bundle[0]).readonly
+    return bundle[0] if is_whole else bytearray().join(bundle)
 
 
-def _scatter(source: memoryview, targets: Sequence[Buffer]) -> None:
-    start = 0
+def _landing(bundle: list[Any]) -> Any:
+    if len(bundle) == 1:
+        return bundle[0]
+    size = sum(map(len, bundle))
+    return bundle[0].new_empty(size) if type(bundle[0]) is Tensor else bytearray(size)
+
+
+def _scatter(source: Any, targets: Sequence[Any]) -> None:
+    source, start = _view(source), 0
     for target in targets:
         stop = start + len(target)
-        memoryview(target)[:] = source[start:stop]
+        target[:] = source[start:stop]
         start = stop

@@ -75,8 +75,6 @@ def test_a_pass_that_is_not_whole_is_refused(make, add, finish, ranks):
     for batch in loader:
         if batch[0] != 2:
             add(results, batch)
-            with refused("once for each batch"):
-                add(results, batch)
         if loader.step.number == 0:
             with refused("pass has not ended.*partial=True"):
                 finish(results)
@@ -130,3 +128,16 @@ def test_mean_refuses_what_is_no_total():
         mean_of(numbers(7, 2), lambda b: (b, len(b)))
     with refused("`count` must be a real number"):
         mean_of(numbers(7, 2), lambda b: (1.0, "two"))
+
+
+def test_a_batch_added_twice_on_one_rank_is_refused_on_all(ranks, caplog):
+    loader = numbers(6, 1)
+    results = Collector(loader)
+    for batch in loader:
+        results.add(batch)
+        if batch == 4:
+            results.add(batch * 100)
+            assert "twice" in caplog.text
+    with refused(f"given step {4 // ranks} twice"):
+        results.gather()
+    assert results.gather(partial=True).tolist() == list(range(6))

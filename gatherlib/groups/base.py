@@ -1,43 +1,84 @@
 """What gatherlib needs from a transport, and the transport of a single process."""
 
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Sequence
-from typing import TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
 
 import torch
 
 Buffer: TypeAlias = bytearray | memoryview
-"""Flat bytes: `len` is the size."""
+"""Flat bytes on the host: `len` is the size."""
 
-Transfers: TypeAlias = Sequence[tuple[int, Buffer]]
-"""Buffers, each with the rank at the other end."""
+Block: TypeAlias = Buffer | torch.Tensor
+"""Flat bytes on the host, or as a uint8 tensor on the group's `direct_device`."""
+
+Transfers: TypeAlias = Sequence[tuple[int, Block]]
+"""Blocks, each with the rank at the other end."""
+
+
+@dataclass
+class Memory:
+    """What a group's ranks all remember of earlier calls, and so need not agree on again."""
+
+    frame_sizes: deque[int] = field(default_factory=lambda: deque([0], maxlen=32))
+    classes: set[tuple[str, int | None]] = field(default_factory=set)
+    """The classes that have been rebuilt without a fault, each with the `dst` of that call."""
+    failure: str | None = None
 
 
 class Group(ABC):
     """Ranks that gather together: this one's `rank`, their `size`, and this one's `device`."""
 
-    def __init__(self, rank: int, size: int, device: torch.device) -> None:
+    backend: str
+    direct_device: torch.device | None = None
+    """Tensors on this device travel without passing through the host."""
+    peers: "Group | None" = None
+    """The ranks outside the group that must get the same batches as this one."""
+    largest_message = 1 << 30
+
+    def __init__(self, rank: int, size: int) -> None:
         self.rank = rank
         self.size = size
-        self.device = device
+        self.memory = Memory()
+
+    @property
+    def device(self) -> torch.device:
+        if torch.cuda.is_available():
+            return torch.device("cuda", torch.cuda.current_device())
+        return torch.device("cpu")
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}(rank={self.rank}, size={self.size}, device='{self.device}')"
+        return f"Group(rank={self.rank}, size={self.size}, backend={self.backend!r})"
 
     @abstractmethod
     def all_gather(self, frame: bytearray, timeout: float | None) -> Buffer:
-        """Return every rank's frame, end to end. All frames must have one length."""
+        """Every rank's frame, end to end. All have one length, and none starts with a 0 byte."""
 
     @abstractmethod
     def transfer(self, sends: Transfers, receives: Transfers, timeout: float | None) -> None:
-        """Send and receive at once. Both ends must agree on each buffer's length."""
+        """Send and receive at once. Both ends must agree on each block's length and place."""
+
+    def store(self) -> Any:
+        """The job's `torch.distributed.Store`, or None."""
+        return None
+
+    def connect_devices(self, timeout: float | None) -> None:  # noqa: B027
+        """All ranks call this before any of them transfers tensors."""
 
 
 class Alone(Group):
     """A world of one."""
 
-    def __init__(self, device: torch.device) -> None:
-        super().__init__(0, 1, device)
+    backend = "none"
+
+    def __init__(self) -> None:
+        super().__init__(0, 1)
+
+    @property
+    def direct_device(self) -> torch.device | None:  # type: ignore[override]
+        return self.device if torch.cuda.is_initialized() else None
 
     def all_gather(self, frame: bytearray, timeout: float | None) -> Buffer:
         return frame

@@ -1,79 +1,199 @@
-"""A group over a torch.distributed process group."""
+"""A group over a torch.distributed process group, on Gloo, NCCL or both."""
 
+import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from gatherlib import settings
 from gatherlib.errors import GatherError
-from gatherlib.groups.base import Buffer, Group, Transfers
+from gatherlib.groups import waiting
+from gatherlib.groups.base import Block, Buffer, Group, Transfers
 
 # Keeps our messages apart from the user's own sends, which have tag 0 by default.
 _TAG = 0x6A7
+_SLICE = timedelta(seconds=0.1)
 
 
 class TorchGroup(Group):
-    def __init__(self, process_group: dist.ProcessGroup, device: torch.device) -> None:
-        super().__init__(process_group.rank(), process_group.size(), device)
+    """Host data goes over Gloo if the group has it, and otherwise by way of the GPU."""
+
+    def __init__(self, process_group: dist.ProcessGroup) -> None:
+        super().__init__(process_group.rank(), process_group.size())
         # Weak, so that `destroy_process_group` really closes the connections.
         self._process_group = weakref.ref(process_group)
-        self._failure: str | None = None
-        self._last_works: list[Any] = []
+        backends = backends_of(process_group)
+        self.backend = "+".join(dict.fromkeys(backends.values()))
+        self._has_host_link = "cpu" in backends
+        if backends.get("cuda") == "nccl" and torch.cuda.is_available():
+            self.direct_device = self.device
+        if not self._has_host_link:
+            if self.direct_device is None:
+                raise GatherError(f"gatherlib runs on Gloo, NCCL and MPI, not on {self.backend}.")
+            self.largest_message = max(settings.staging_bytes() // self.size, 1)
+        self._devices_connected = not self._has_host_link
+        self._last_collective: Any = None
 
     def all_gather(self, frame: bytearray, timeout: float | None) -> Buffer:
-        # Gloo's all-to-all is one hop, where its all-gather is a ring of `size - 1` hops.
-        frames = bytearray(len(frame) * self.size)
-        into, copies = _as_tensor(frames), _as_tensor(frame * self.size)
-        self._run(
-            lambda group: [dist.all_to_all_single(into, copies, group=group, async_op=True)],
+        group, length = self._usable(), len(frame)
+        frames = bytearray(length * self.size)
+        into = _as_tensor(frames)
+        if not self._has_host_link:
+            mine = _as_tensor(frame).to(self.direct_device)
+            landing = mine.new_empty(len(frames))
+            work = dist.all_gather(list(landing.chunk(self.size)), mine, group, async_op=True)
+            self._wait_on_host(work, timeout)
+            into.copy_(landing)
+            return frames
+        # Gloo's all-to-all is one hop, where its all-gather is a ring of `size - 1` hops. It also
+        # writes each frame as it comes, so the slots that are still 0 show who is awaited.
+        work = dist.all_to_all_single(
+            into, _as_tensor(frame * self.size), group=group, async_op=True
+        )
+        # If Gloo's thread drops the last reference to a tensor while Python is shutting down,
+        # the process aborts. So we hold the latest collective.
+        self._last_collective = work
+        self._wait(
+            lambda: _finishes(work),
+            lambda: (r for r in range(self.size) if r != self.rank and not frames[r * length]),
             timeout,
         )
         return frames
 
     def transfer(self, sends: Transfers, receives: Transfers, timeout: float | None) -> None:
-        def start(group: dist.ProcessGroup) -> list[Any]:
-            return [
-                dist.irecv(_as_tensor(buffer), group=group, tag=_TAG, group_src=peer)
-                for peer, buffer in receives
-            ] + [
-                dist.isend(_as_tensor(buffer), group=group, tag=_TAG, group_dst=peer)
-                for peer, buffer in sends
-            ]
+        if not (sends or receives):
+            return
+        if isinstance([*sends, *receives][0][1], torch.Tensor):
+            for work in self._start_on_device(sends, receives):
+                work.wait()  # On NCCL this makes the CUDA stream wait, not the host.
+        elif self._has_host_link:
+            self._transfer_on_host(sends, receives, timeout)
+        else:
+            self._transfer_by_device(sends, receives, timeout)
 
-        self._run(start, timeout, keep=False)
+    def store(self) -> Any:
+        return self._usable().get_group_store()
 
-    def _run(
-        self,
-        start: Callable[[dist.ProcessGroup], list[Any]],
-        timeout: float | None,
-        keep: bool = True,
+    def connect_devices(self, timeout: float | None) -> None:
+        # NCCL's first operation on a group must involve all of its ranks.
+        if not self._devices_connected:
+            dist.all_reduce(torch.zeros(1, device=self.direct_device), group=self._usable())
+            self._devices_connected = True
+
+    def _transfer_on_host(
+        self, sends: Transfers, receives: Transfers, timeout: float | None
     ) -> None:
+        group = self._usable()
+        limit = () if timeout is None else (timedelta(seconds=timeout),)
+        peer = self.rank
+
+        # Gloo's sends cannot be polled: a wait that times out closes the connections.
+        def finished() -> bool:
+            nonlocal peer
+            try:
+                works: list[tuple[int, Any]] = []
+                for peer, block in receives:
+                    works.append((peer, dist.irecv(_as_tensor(block), None, group, _TAG, peer)))
+                for peer, block in sends:
+                    works.append((peer, dist.isend(_as_tensor(block), None, group, _TAG, peer)))
+                for peer, work in works:  # noqa: B007
+                    work.wait(*limit)
+            except RuntimeError as error:
+                raise waiting.Lost(error) from error
+            return True
+
+        self._wait(finished, lambda: [peer], timeout)
+
+    def _transfer_by_device(
+        self, sends: Transfers, receives: Transfers, timeout: float | None
+    ) -> None:
+        device = self.direct_device
+        unique = {id(block): block for _, block in sends}
+        staged = {key: _as_tensor(block).to(device) for key, block in unique.items()}
+        landings = [
+            (peer, torch.empty(len(block), dtype=torch.uint8, device=device))
+            for peer, block in receives
+        ]
+        for work in self._start_on_device([(p, staged[id(block)]) for p, block in sends], landings):
+            self._wait_on_host(work, timeout)
+        for (_, block), (_, landing) in zip(receives, landings, strict=True):
+            _as_tensor(block).copy_(landing)
+
+    def _start_on_device(self, sends: Transfers, receives: Transfers) -> list[Any]:
+        group = self._usable()
+        operations = [
+            dist.P2POp(operation, _as_tensor(block), group=group, tag=_TAG, group_peer=peer)
+            for operation, transfers in ((dist.irecv, receives), (dist.isend, sends))
+            for peer, block in transfers
+        ]
+        return dist.batch_isend_irecv(operations)
+
+    def _wait_on_host(self, work: Any, timeout: float | None) -> None:
+        def finished() -> bool:
+            time.sleep(0)
+            return bool(work.is_completed())
+
+        if timeout is not None:  # Otherwise NCCL's own watchdog keeps the time.
+            self._wait(finished, tuple, timeout)
+        work.wait()
+
+    def _wait(
+        self,
+        finished: Callable[[], bool],
+        awaited: Callable[[], Iterable[int]],
+        timeout: float | None,
+    ) -> None:
+        waiting.wait(self, finished, awaited, self._disconnect, timeout)
+
+    def _disconnect(self) -> None:
+        """End the pending operation, which would block this process's exit, and tell the others."""
+        group = self._process_group()
+        if group is None or self.size == 1:
+            return
+        if not self._has_host_link:
+            group.abort()
+            return
+        # Gloo has no abort, but it closes every connection when a receive times out.
+        for peer in set(range(self.size)) - {self.rank}:
+            with suppress(RuntimeError):  # That timeout, or a connection that is closed already
+                work: Any = dist.irecv(_as_tensor(bytearray(1)), None, group, _TAG + 1, peer)
+                work.wait(timedelta(milliseconds=1))
+
+    def _usable(self) -> dist.ProcessGroup:
+        waiting.check_usable(self)
         group = self._process_group()
         if group is None:
             raise GatherError(
                 "This process group was destroyed. Gather before `destroy_process_group`, or "
                 "prepare the loader again with a new group."
             )
-        if self._failure:
-            raise GatherError(f"This group failed earlier and cannot be used: {self._failure}")
-        try:
-            works = start(group)
-            if keep:
-                # If Gloo's thread drops the last reference to a tensor while Python is
-                # shutting down, the process aborts. So we hold the latest collective.
-                self._last_works = works
-            for work in works:
-                work.wait() if timeout is None else work.wait(timedelta(seconds=timeout))
-        except RuntimeError as error:
-            self._failure = str(error)
-            raise GatherError(
-                f"Rank {self.rank} could not reach the other ranks: one of them has stopped, or "
-                f"did not make this call within the timeout. See their logs. ({error})"
-            ) from error
+        return group
 
 
-def _as_tensor(buffer: Buffer) -> torch.Tensor:
-    return torch.frombuffer(buffer, dtype=torch.uint8)
+def backends_of(process_group: dist.ProcessGroup) -> dict[str, str]:
+    """The back end for each type of device."""
+    pairs = dist.get_backend_config(process_group).split(",")
+    return dict(pair.split(":") for pair in pairs)
+
+
+def _finishes(work: Any) -> bool:
+    try:
+        return bool(work.wait(_SLICE))
+    except RuntimeError:
+        if not work.is_completed():
+            return False
+    try:
+        return bool(work.wait())  # It may have succeeded just after the slice ran out.
+    except RuntimeError as error:
+        raise waiting.Lost(error) from error
+
+
+def _as_tensor(block: Block) -> torch.Tensor:
+    if isinstance(block, torch.Tensor):
+        return block
+    return torch.frombuffer(block, dtype=torch.uint8)

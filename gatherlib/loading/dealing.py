@@ -18,6 +18,9 @@ class Batch(NamedTuple):
     size: int | None
     """Samples with padding."""
     fingerprint: int = 0
+    place: int = 0
+    """Its position among the batches of the pass."""
+    filler: bool = False
 
 
 class Turn(NamedTuple):
@@ -26,6 +29,8 @@ class Turn(NamedTuple):
     number: int
     batch: Batch
     filler: bool
+    idle: bool
+    """Whether the rank sits this round out, and does not load the batch."""
     last: bool
     round_batches: int
     round_rows: int | None
@@ -34,7 +39,7 @@ class Turn(NamedTuple):
     """A fingerprint of all batches up to the end of this round, and of whether more follow."""
 
 
-def deal(batches: Iterable[Batch], rank: int, ranks: int) -> Iterator[Turn]:
+def deal(batches: Iterable[Batch], rank: int, ranks: int, fillers: bool = True) -> Iterator[Turn]:
     """Take turns. A rank left without a batch repeats the first of the round, as a filler.
 
     >>> batches = [Batch(name, 1, 1) for name in "abc"]
@@ -49,11 +54,13 @@ def deal(batches: Iterable[Batch], rank: int, ranks: int) -> Iterator[Turn]:
             return
         dealt = upcoming + list(islice(batches, ranks - 1))
         upcoming = list(islice(batches, 1)) if len(dealt) == ranks else []
-        last, filler, rows = not upcoming, rank >= len(dealt), 0
+        last, rows = not upcoming, 0
         for batch in dealt:
             order = zlib.crc32(_FINGERPRINT.pack(batch.fingerprint, last), order)
             rows += samples_in(batch.rows)
-        yield Turn(number, dealt[0 if filler else rank], filler, last, len(dealt), rows, order)
+        mine = dealt[rank if rank < len(dealt) else 0]
+        filler = rank >= len(dealt) or mine.filler
+        yield Turn(number, mine, filler, filler and not fillers, last, len(dealt), rows, order)
 
 
 def remainder_from(furthest: Turn | None) -> int | None:

@@ -1,6 +1,5 @@
 """Map-style data: every rank draws all the indices, and loads only its own batches."""
 
-import copy
 from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import tee
@@ -8,12 +7,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DataLoader
+from torch.utils.data import DataLoader
 
 from gatherlib.errors import GatherError
-from gatherlib.loading import fingerprint, randomness, samplers
-from gatherlib.loading.dealing import Batch, Turn, deal, padded, remainder_from
-from gatherlib.loading.source import Drawing, Opened, Seat, variant
+from gatherlib.loading import fingerprint, samplers
+from gatherlib.loading.dealing import Batch, Turn, padded, remainder_from
+from gatherlib.loading.source import Deal, Drawing, Opened, variant
 
 # How far to draw ahead, in samples. Most passes are drawn whole, but a sampler may be endless.
 _AHEAD_WITH_LENGTH = 1 << 22
@@ -42,19 +41,19 @@ class Indexed:
         self._persistent: DataLoader[Any] | None = None
         self._passes = 0
 
-    def open(self, seat: Seat, drawing: Drawing) -> Opened:
+    def open(self, deal: Deal) -> Opened:
         generator = self._loader.generator or torch.default_generator
         before = generator.get_state()
-        with drawing():
-            turns = self._deal(self._start_sampler(), seat)
+        with deal.drawing():
+            turns = deal.turns(self._batches(self._start_sampler(deal.replayable)))
             ahead = _draw_ahead(turns, self._sampler)
         after = generator.get_state()
         furthest = ahead[-1] if ahead else None
 
-        to_load, to_yield = tee(self._all_turns(ahead, turns, drawing))
+        to_load, to_yield = tee(deal.claim(self._all_turns(ahead, turns, deal.drawing)))
         inner = self._inner_loader()
         getattr(inner, self._slot).indices = (
-            turn.batch.content for turn in to_load if seat.runs_fillers or not turn.filler
+            turn.batch.content for turn in to_load if not turn.idle
         )
         # Each rank seeds its workers from its own generator, as the plain loader would. Where
         # the draw above advanced that generator, it has already counted this seed.
@@ -63,22 +62,19 @@ class Indexed:
         if not torch.equal(before, after):
             generator.set_state(after)
         self._passes += 1
-        return Opened(self._loaded(to_yield, batches, seat, self._passes), furthest)
+        return Opened(self._loaded(to_yield, batches, self._passes), furthest)
 
-    def remainder(self, seat: Seat) -> int | None:
+    def remainder(self, deal: Deal) -> int | None:
         if not samplers.has_length(self._sampler):
             return None
-        # A copy, since a sampler may count its passes or shuffle itself in place.
-        dataset = self._loader.dataset
-        sampler = copy.deepcopy(self._sampler, {id(dataset): dataset})
-        with randomness.untouched(randomness.sources_in([])):
-            ahead = _draw_ahead(self._deal(sampler, seat), sampler)
+        with samplers.rehearsal(self._sampler, self._loader.dataset) as sampler:
+            ahead = _draw_ahead(deal.turns(self._batches(sampler)), sampler)
         return remainder_from(ahead[-1] if ahead else None)
 
-    def _start_sampler(self) -> Iterator[Any]:
+    def _start_sampler(self, as_if_new: bool) -> Iterator[Any]:
         """Do as DataLoader does, so that a seed gives the very order of the plain loader."""
         indices: Iterator[Any] = iter(self._sampler)
-        if self._persistent is None:
+        if self._persistent is None or as_if_new:
             torch.empty((), dtype=torch.int64).random_(generator=self._loader.generator)
             if self._loader.num_workers:
                 indices = iter(self._sampler)
@@ -92,16 +88,15 @@ class Indexed:
             self._persistent = inner
         return inner
 
-    def _deal(self, indices: Iterable[Any], seat: Seat) -> Iterator[Turn]:
-        return deal(map(self._batch, indices), seat.rank, seat.ranks)
-
-    def _batch(self, index: Any) -> Batch:
-        if type(index) is list or isinstance(index, Iterator):
-            index = list(index)  # A sampler may refill one list for each batch.
-        elif not (self._collates or _is_batch(index) or isinstance(self._sampler, BatchSampler)):
-            return Batch(index, None, None, fingerprint.of_value(index))
-        full = padded(index, self.pad_to)
-        return Batch(full, len(index), len(full), fingerprint.of_indices(index))
+    def _batches(self, indices: Iterable[Any]) -> Iterator[Batch]:
+        for place, index in enumerate(indices):
+            if type(index) is list or isinstance(index, Iterator):
+                index = list(index)  # A sampler may refill one list for each batch.
+            elif not (self._collates or _is_batch(index)):
+                yield Batch(index, None, None, fingerprint.of_value(index), place)
+                continue
+            full = padded(index, self.pad_to)
+            yield Batch(full, len(index), len(full), fingerprint.of_indices(index), place)
 
     def _all_turns(
         self, ahead: deque[Turn], turns: Iterator[Turn], drawing: Drawing
@@ -113,16 +108,14 @@ class Indexed:
                 with drawing():
                     ahead = _draw_ahead(turns, self._sampler)
 
-    def _loaded(
-        self, turns: Iterator[Turn], batches: Iterator[Any], seat: Seat, number: int
-    ) -> Iterator[Turn]:
+    def _loaded(self, turns: Iterator[Turn], batches: Iterator[Any], number: int) -> Iterator[Turn]:
         for turn in turns:
             if self._persistent is not None and number != self._passes:
                 raise GatherError(
                     "A later pass has taken over this loader's persistent workers. To run two "
                     "passes at once, prepare the loader twice."
                 )
-            if seat.runs_fillers or not turn.filler:
+            if not turn.idle:
                 turn = turn._replace(batch=turn.batch._replace(content=_next_batch(batches)))
             yield turn
 

@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 from itertools import count, pairwise
 from types import FrameType
 
-from gatherlib.errors import GatherError
-from gatherlib.loading.steps import Pass
+from gatherlib.loading.steps import Pass, Step
 
 _ENDED_LOOPS_KEPT = 8
 
@@ -26,15 +25,18 @@ class Loop:
     opened_at: int
     stepped_at: int
     callers: dict[int, int]
+    step: Step | None = None
+    steps: int = 0
     ended: bool = False
     thread: int = field(default_factory=threading.get_ident)
     used_at_first_step: bool = False
     """If so, the loop does not read ahead."""
-    gathered_step: int = -1
+    gathered_step: int = 0
     follows_gap: bool = False
     """Whether the step before `gathered_step` went by without a gather."""
 
-    def stepped(self) -> None:
+    def advance(self, step: Step) -> None:
+        self.step, self.steps = step, self.steps + 1
         self.stepped_at, self.thread = now(), threading.get_ident()
         if self not in _running:  # It was set aside, and turns out to go on.
             _running.append(self)
@@ -67,16 +69,17 @@ def running(record: Pass, opened_at: int) -> Iterator[Loop]:
             _ended[:] = [*earlier[-_ENDED_LOOPS_KEPT:], loop]
 
 
-def candidates() -> list[Loop]:
+def innermost() -> Loop | None:
+    return _running[-1] if _running else None
+
+
+def recent() -> list[Loop]:
     """The loops that data may come from now: the innermost running one, then those that ended."""
+    if _running and not (_ended and _ended[-1].stepped_at > _running[-1].stepped_at):
+        return _running[-1:]
     ended = _ended[-1:] + [x for x in _ended[-2::-1] if x.record.loader() is not None]
     if _running:
         return [_running[-1], *(x for x in ended if x.stepped_at > _running[-1].stepped_at)]
-    if not ended:
-        raise GatherError(
-            "No prepared loader has been read. Loop over `gatherlib.prepare(loader)`, or use "
-            "`gatherlib.gather` for data that comes from no loader."
-        )
     return ended
 
 
@@ -88,7 +91,7 @@ def _interleaved(outer: Loop, inner: Loop) -> bool:
     """Whether two running loops are zipped. A nested loop opens within one step of the outer."""
     if outer.stepped_at > inner.opened_at:
         return True
-    if outer.record.step is None or outer.record.step.number or outer.used_at_first_step:
+    if outer.steps != 1 or outer.used_at_first_step:
         return False
     # In its first step, `zip(a, tqdm(b))` looks nested, since tqdm opens `b` late. But one
     # instruction of one frame has asked for both batches.

@@ -1,7 +1,9 @@
 """Lets all ranks draw rank 0's random numbers for a while, and leaves their own as they were."""
 
-import pickle
+import base64
+import json
 import random
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -17,14 +19,34 @@ class Source(NamedTuple):
     set: Callable[[Any], object]
 
 
+GLOBAL_SOURCES = 3
+
+
 def sources_in(values: Iterable[Any]) -> list[Source]:
-    """The global generators of torch, NumPy and `random`, and any others among `values`."""
+    """The global generators of torch, NumPy and `random`, then any others among `values`."""
     found = {id(value): value for value in (torch.default_generator, np.random, random, *values)}
     return [source for source in map(_as_source, found.values()) if source]
 
 
 def states_of(sources: list[Source]) -> list[Any]:
     return [source.get() for source in sources]
+
+
+def to_text(states: list[Any]) -> str:
+    """States as text that is safe to load: base64 of compressed JSON."""
+    text = json.dumps(states, default=lambda raw: {"hex": raw.hex()})
+    return base64.b64encode(zlib.compress(text.encode(), 1)).decode()
+
+
+def from_text(text: str) -> list[Any]:
+    def restored(value: Any) -> Any:
+        if isinstance(value, list):
+            return tuple(map(restored, value))
+        if isinstance(value, dict) and "hex" in value:
+            return bytearray.fromhex(value["hex"])
+        return {k: restored(v) for k, v in value.items()} if isinstance(value, dict) else value
+
+    return list(restored(json.loads(zlib.decompress(base64.b64decode(text)))))
 
 
 @contextmanager
@@ -46,14 +68,14 @@ class SharedRandom:
     """
 
     def __init__(self, sources: list[Source], states: list[Any]) -> None:
-        self._sources, self._states = sources, states
+        self._sources, self.states = sources, states
 
     @contextmanager
     def drawing(self) -> Iterator[None]:
         borrowed = [
             (source, own, shared)
             for source, own, shared in zip(
-                self._sources, states_of(self._sources), self._states, strict=True
+                self._sources, states_of(self._sources), self.states, strict=True
             )
             if own != shared
         ]
@@ -62,7 +84,7 @@ class SharedRandom:
         try:
             yield
         finally:
-            self._states = states_of(self._sources)
+            self.states = states_of(self._sources)
             for source, own, _ in borrowed:
                 source.set(own)
 
@@ -77,15 +99,28 @@ def _as_source(value: Any) -> Source | None:
         isinstance(value, random.Random) and not isinstance(value, random.SystemRandom)
     ):
         return Source(value.getstate, value.setstate)
-    # NumPy's states hold arrays, which `==` cannot compare.
     if value is np.random or isinstance(value, np.random.RandomState):
         return Source(
-            lambda: pickle.dumps(value.get_state(legacy=False)),
-            lambda state: value.set_state(pickle.loads(state)),
+            lambda: _without_arrays(value.get_state(legacy=False)),
+            lambda state: value.set_state(_with_arrays(state)),
         )
     if isinstance(value, np.random.Generator):
         return Source(
-            lambda: pickle.dumps(value.bit_generator.state),
-            lambda state: setattr(value.bit_generator, "state", pickle.loads(state)),
+            lambda: _without_arrays(value.bit_generator.state),
+            lambda state: setattr(value.bit_generator, "state", _with_arrays(state)),
         )
     return None
+
+
+def _without_arrays(state: Any) -> Any:
+    """NumPy's states hold arrays, which `==` cannot compare."""
+    if isinstance(state, dict):
+        return {key: _without_arrays(value) for key, value in state.items()}
+    return (state.dtype.str, state.tobytes()) if isinstance(state, np.ndarray) else state
+
+
+def _with_arrays(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _with_arrays(value) for key, value in state.items()}
+    # A list, because NumPy reads a state item by item, which is slow for an array.
+    return np.frombuffer(state[1], state[0]).tolist() if isinstance(state, tuple) else state

@@ -1,5 +1,6 @@
 """Looks inside a loader for the samplers that decide its order, however they are wrapped."""
 
+import copy
 from collections.abc import Iterable, Iterator, Sized
 from contextlib import contextmanager
 from typing import Any
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, Sampler
 
 from gatherlib.errors import GatherError
+from gatherlib.loading import randomness
 
 
 def parts_of(loader: Any) -> list[Any]:
@@ -36,6 +38,12 @@ def attributes_of(part: Any) -> Iterator[Any]:
             yield value
 
 
+def generators_of(loader: Any) -> list[randomness.Source]:
+    return randomness.sources_in(
+        value for part in parts_of(loader) for value in attributes_of(part)
+    )
+
+
 def set_epoch(loader: Any, epoch: int) -> None:
     """Tell every part that listens. Wrappers come last, so what they pass on prevails."""
     parts: list[Any] = [getattr(loader, "dataset", None), *parts_of(loader)]
@@ -47,14 +55,26 @@ def set_epoch(loader: Any, epoch: int) -> None:
 def length_of(value: Any) -> int | None:
     """Loaders and batch samplers have a `__len__` even where they have no length."""
     try:
-        return len(value)
+        # A DataLoader remembers that it was asked, and later warns if its stream is longer.
+        return len(copy.copy(value) if type(value) is DataLoader else value)
     except (TypeError, NotImplementedError):
         return None
+
+
+def is_stream(loader: Any) -> bool:
+    return isinstance(getattr(loader, "dataset", None), IterableDataset)
 
 
 def has_length(sampler: Any) -> bool:
     """It does not call `__len__`, which in some samplers draws a whole pass to count it."""
     return isinstance(sampler.sampler if type(sampler) is BatchSampler else sampler, Sized)
+
+
+@contextmanager
+def rehearsal(sampler: Any, dataset: Any) -> Iterator[Any]:
+    """A copy to draw from without a trace. A sampler may count its passes, or shuffle itself."""
+    with randomness.untouched(randomness.sources_in([])):
+        yield copy.deepcopy(sampler, {id(dataset): dataset})
 
 
 def splitting_samplers(loader: Any, ranks: int) -> list[DistributedSampler[Any]]:

@@ -1,24 +1,29 @@
 """What the prepared loader needs from the two kinds of data: indexed, and streamed."""
 
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from torch.utils.data import DataLoader
 
-from gatherlib.loading.dealing import Turn
+from gatherlib.loading.dealing import Batch, Turn
 
 Drawing: TypeAlias = Callable[[], AbstractContextManager[None]]
 """In this context, the user's samplers and streams behave as they would in one process."""
 
 
-class Seat(NamedTuple):
-    """Where a rank sits at the deal."""
+class Deal(NamedTuple):
+    """How one pass is dealt."""
 
-    rank: int
-    ranks: int
-    runs_fillers: bool
+    turns: Callable[[Iterable[Batch]], Iterator[Turn]]
+    drawing: Drawing = nullcontext
+    claim: Callable[[Iterator[Turn]], Iterator[Turn]] = iter
+    """Sees each turn just before its batch is loaded, and may make it idle."""
+    compared: bool = False
+    """Whether the fingerprints are needed."""
+    replayable: bool = False
+    """Whether another process must be able to draw this pass again."""
 
 
 class Opened(NamedTuple):
@@ -32,10 +37,10 @@ class Source(Protocol):
     pad_to: int | None
     """The size that short batches are padded to, if they are."""
 
-    def open(self, seat: Seat, drawing: Drawing) -> Opened:
+    def open(self, deal: Deal) -> Opened:
         """Start a pass."""
 
-    def remainder(self, seat: Seat) -> int | None:
+    def remainder(self, deal: Deal) -> int | None:
         """The next pass's remainder, if it can be known without starting the pass."""
 
 

@@ -3,10 +3,12 @@
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from gatherlib.errors import GatherError
 from gatherlib.groups import Group
 from gatherlib.loading.dealing import Turn, samples_in
+from gatherlib.loading.randomness import SharedRandom
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,7 +18,7 @@ class Step:
     number: int
     """The step within the pass, from 0. It is the same on every rank."""
     place: int
-    """`number * ranks + rank`: batches sorted by it are in the order of one process."""
+    """Batches sorted by it are in the order of one process."""
     rows: int | None
     """Real samples: 0 on a filler, None if the loader does not do the batching."""
     size: int | None
@@ -26,6 +28,7 @@ class Step:
     last: bool
     """Whether this is the last round of the pass."""
     order: int = field(repr=False, compare=False)
+    fingerprint: int = field(repr=False, compare=False)
     origin: "Pass" = field(repr=False, compare=False)
 
 
@@ -35,6 +38,7 @@ class Run(NamedTuple):
     real: int
     size: int
     filler: bool
+    first_place: int
     steps: int
 
 
@@ -42,17 +46,22 @@ class Run(NamedTuple):
 class Pass:
     """One iteration over a prepared loader, as this rank saw it."""
 
-    loader: weakref.ref[object]
+    loader: weakref.ref[Any]
     group: Group
-    number: int
+    name: str
+    """The same on every rank."""
     even_batches: bool
     in_lockstep: bool
     """Whether every rank is sure to run every step."""
+    refusal: str | None = None
+    """Why the results cannot be those of one process, if they cannot."""
+    random_at_start: list[Any] = field(default_factory=list)
+    shared_random: SharedRandom | None = None
     remainder: int | None = None
-    step: Step | None = None
     order: int = 0
     complete: bool = False
     """Whether this rank has been given all of its batches."""
+    steps: int = 0
     real_batches: int = 0
     has_padding: bool = False
     runs: list[Run] = field(default_factory=list)
@@ -66,21 +75,35 @@ class Pass:
         if turn.last:
             self.complete, self.remainder = True, turn.round_rows
 
-    def advance(self, turn: Turn) -> None:
+    def advance(self, turn: Turn) -> Step:
         """Record the step that this rank is about to run."""
-        filler, size = turn.filler, turn.batch.size
-        rows = 0 if filler else turn.batch.rows
-        place = turn.number * self.group.size + self.group.rank
-        self.step = Step(turn.number, place, rows, size, filler, turn.last, turn.order, self)
-        self.real_batches += not filler
-        self.has_padding |= filler or rows != size
-        shape = (samples_in(rows), samples_in(size), filler)
-        earlier = self.runs.pop().steps if self.runs and self.runs[-1][:3] == shape else 0
-        self.runs.append(Run(*shape, earlier + 1))
+        _, rows, size, fingerprint, place, _ = turn.batch
+        if turn.filler:
+            rows, place = 0, turn.number * self.group.size + self.group.rank
+        step = Step(
+            turn.number, place, rows, size, turn.filler, turn.last, turn.order, fingerprint, self
+        )
+        self.include(step, place)
+        return step
+
+    def include(self, step: Step, place: int) -> None:
+        self.steps += 1
+        self.real_batches += not step.filler
+        self.has_padding |= step.filler or step.rows != step.size
+        shape = (samples_in(step.rows), samples_in(step.size), step.filler)
+        run = self.runs[-1] if self.runs else None
+        if run and run[:3] == shape and place == run.first_place + run.steps * self.group.size:
+            self.runs[-1] = Run(*shape, run.first_place, run.steps + 1)
+        else:
+            self.runs.append(Run(*shape, place, 1))
+
+    def check_exact(self) -> None:
+        if self.refusal:
+            raise GatherError(self.refusal)
 
     def end(self) -> None:
         self.complete = True
-        if self.step is None and self.in_lockstep:
+        if not self.steps and self.in_lockstep and self.remainder is None:
             self.remainder = 0
 
     @property
@@ -89,9 +112,9 @@ class Pass:
 
     def real_rows(self) -> Iterator[tuple[int, slice]]:
         """For each real batch: its place, and its real rows among all the rows yielded."""
-        place, start = self.group.rank, 0
+        start = 0
         for run in self.runs:
-            for _ in range(run.steps):
+            for step in range(run.steps):
                 if not run.filler:
-                    yield place, slice(start, start + run.real)
-                place, start = place + self.group.size, start + run.size
+                    yield run.first_place + step * self.group.size, slice(start, start + run.real)
+                start += run.size

@@ -1,15 +1,18 @@
-"""Streams: every rank reads all the batches, and keeps its own."""
+"""Streams: the batches are read in order, and each rank keeps its own."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, count, islice
 from typing import Any
 
 from torch.utils.data import DataLoader
 
+from gatherlib import engine
+from gatherlib.groups import Group
 from gatherlib.loading import fingerprint
-from gatherlib.loading.dealing import Batch, Turn, deal, padded
-from gatherlib.loading.source import Drawing, Opened, Seat, variant
+from gatherlib.loading.dealing import Batch, Turn, padded
+from gatherlib.loading.source import Deal, Opened, variant
+from gatherlib.payload.packing import common_rows
 
 
 @dataclass
@@ -19,11 +22,11 @@ class _Recorder:
     collate: Callable[[Any], Any]
     batched: bool
     pad_to: int | None
-    compared: bool
+    compared: bool = False
 
     def __call__(self, samples: Any) -> Batch:
         mark = fingerprint.of_value(samples) if self.compared else 0
-        if not self.batched:
+        if not (self.batched and isinstance(samples, list)):
             return Batch(self.collate(samples), None, None, mark)
         full = padded(samples, self.pad_to)
         rows, size = len(samples), len(full)  # Before `collate`, which may change its list
@@ -31,50 +34,65 @@ class _Recorder:
 
 
 class Streamed:
-    """A DataLoader over an IterableDataset. `compared` says that ranks must get one stream."""
+    """Any iterable of batches. With `readers`, one rank reads it and sends them to the others."""
 
-    def __init__(self, loader: DataLoader[Any], even_batches: bool, compared: bool) -> None:
-        self.pad_to = loader.batch_size if even_batches else None
-        batched = loader.batch_size is not None
-        recorder = _Recorder(loader.collate_fn, batched, self.pad_to, compared)
-        self._batches = variant(loader, collate_fn=recorder)
+    def __init__(self, loader: Any, even_batches: bool, readers: Group | None = None) -> None:
+        self._loader, self._readers = loader, readers
+        self._recorder: _Recorder | None = None
+        self.pad_to: int | None = None
+        if is_plain(loader):
+            self.pad_to = loader.batch_size if even_batches else None
+            batched = loader.batch_sampler is not None
+            self._recorder = _Recorder(loader.collate_fn, batched, self.pad_to)
+            self._loader = variant(loader, collate_fn=self._recorder)
 
-    def open(self, seat: Seat, drawing: Drawing) -> Opened:
-        return _open(self._batches, seat, drawing)
+    def open(self, deal: Deal) -> Opened:
+        batches = self._read(deal.compared)
+        turns = deal.turns(_dispatched(batches, self._readers) if self._readers else batches)
 
-    def remainder(self, seat: Seat) -> int | None:
+        def next_turn() -> Turn | None:
+            with deal.drawing():
+                return next(turns, None)
+
+        first = next_turn()
+        if first is None:
+            return Opened(iter(()), None)
+        furthest = first._replace(batch=first.batch._replace(content=None))
+        # iter([...]) lets go of the first batch once it has been yielded.
+        return Opened(deal.claim(chain(iter([first]), iter(next_turn, None))), furthest)
+
+    def remainder(self, deal: Deal) -> int | None:
         return None
 
-
-class Opaque:
-    """Any other iterable of batches. Its samples cannot be seen, so they are not counted."""
-
-    pad_to: int | None = None
-
-    def __init__(self, batches: Iterable[Any], compared: bool) -> None:
-        self._batches, self._compared = batches, compared
-
-    def open(self, seat: Seat, drawing: Drawing) -> Opened:
-        def recorded() -> Iterator[Batch]:
-            for batch in self._batches:
-                yield Batch(batch, None, None, fingerprint.of_value(batch) if self._compared else 0)
-
-        return _open(recorded(), seat, drawing)
-
-    def remainder(self, seat: Seat) -> int | None:
-        return None
+    def _read(self, compared: bool) -> Iterator[Batch]:
+        if self._recorder:
+            self._recorder.compared = compared
+            for place, batch in enumerate(self._loader):
+                yield batch._replace(place=place)
+        else:
+            for place, content in enumerate(self._loader):
+                rows = common_rows(content)
+                yield Batch(content, rows, rows, compared and fingerprint.of_value(content), place)
 
 
-def _open(batches: Iterable[Batch], seat: Seat, drawing: Drawing) -> Opened:
-    turns = deal(batches, seat.rank, seat.ranks)
+def is_plain(loader: Any) -> bool:
+    """A subclass with its own __iter__ may drop, add or reorder batches."""
+    return isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
 
-    def next_turn() -> Turn | None:
-        with drawing():
-            return next(turns, None)
 
-    first = next_turn()
-    if first is None:
-        return Opened(iter(()), None)
-    # iter([...]) lets go of the first batch once it has been yielded.
-    furthest = first._replace(batch=first.batch._replace(content=None))
-    return Opened(chain(iter([first]), iter(next_turn, None)), furthest)
+def _dispatched(batches: Iterator[Batch], group: Group) -> Iterable[Batch]:
+    def from_first(members: Group, where: str, read: Callable[[], list[Batch]]) -> list[Batch]:
+        return engine.share_result(members, engine.Call(where), read if not members.rank else list)[
+            0
+        ]
+
+    for number in count():
+        where = f"dispatching round {number}"
+
+        def read_round(where: str = where) -> list[Batch]:
+            return from_first(group, where, lambda: list(islice(batches, group.size)))
+
+        dealt = from_first(group.peers, where, read_round) if group.peers else read_round()
+        yield from dealt
+        if len(dealt) < group.size:
+            return

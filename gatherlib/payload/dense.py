@@ -1,13 +1,14 @@
 """Ordinary tensors and arrays as flat bytes, and back."""
 
-from math import prod
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gatherlib.groups import Buffer
+from gatherlib import settings
+from gatherlib.errors import GatherError
+from gatherlib.groups import Block, Buffer
 
 Array: TypeAlias = np.ndarray[Any, Any]
 
@@ -26,14 +27,48 @@ def is_dense(value: Tensor | Array) -> bool:
 
 def to_bytes(value: Tensor | Array) -> memoryview:
     """The elements in row-major order. It copies only if they are not laid out like that."""
-    if not prod(value.shape):
+    size = value.nbytes
+    if not size:
         return memoryview(bytearray())
+    check_size(size)
     if isinstance(value, Tensor):
         if value.dtype not in _NUMPY_HAS:
-            value = value.detach().resolve_conj().resolve_neg().unsqueeze(-1)
-            value = value.contiguous().view(torch.uint8)
+            value = to_flat_tensor(value)
         value = value.contiguous().numpy(force=True)
     return np.asarray(value).ravel().view(np.uint8).data
+
+
+def to_flat_tensor(tensor: Tensor) -> Tensor:
+    """Like `to_bytes`, but it stays on its device."""
+    plain = tensor.detach().as_subclass(Tensor).resolve_conj().resolve_neg()
+    # A last dimension of size 1 can be viewed as bytes, whatever the strides were.
+    return plain.contiguous().view(-1).unsqueeze(-1).view(torch.uint8).view(-1)
+
+
+def plain_tensor(tensor: Tensor) -> Tensor:
+    """For a subclass: a tensor whose elements are all on this rank."""
+    if hasattr(tensor, "placements"):
+        raise GatherError(
+            "it is a DTensor, whose rows may be of this rank's batch or of all ranks'. Pass "
+            "`.full_tensor()` if its mesh is model-parallel, or `.to_local()` if it is split by "
+            "batch."
+        )
+    # The result of a collective that is still under way, as tensor parallelism returns them
+    waited: Tensor = tensor.trigger_wait() if hasattr(tensor, "trigger_wait") else tensor
+    return waited
+
+
+def check_size(size: int) -> None:
+    """A view such as `expand` can stand for far more bytes than it holds."""
+    if size > settings.max_bytes():
+        raise GatherError(too_large(size, settings.max_bytes()))
+
+
+def too_large(size: int, limit: int) -> str:
+    return (
+        f"it takes {size:,} bytes, and the limit is {limit:,} (GATHERLIB_MAX_BYTES, by default the "
+        "host's memory). Reduce each batch first, or use a `Collector` with `folder=`."
+    )
 
 
 def allocate(size: int) -> memoryview:
@@ -46,9 +81,11 @@ def torch_dtype(name: str) -> torch.dtype:
     return dtype
 
 
-def as_tensor(buffer: Buffer, dtype: str, shape: tuple[int, ...]) -> Tensor:
+def as_tensor(buffer: Block, dtype: str, shape: tuple[int, ...]) -> Tensor:
     if not len(buffer):
-        return torch.empty(shape, dtype=torch_dtype(dtype), device="cpu")
+        return torch.empty(shape, dtype=torch_dtype(dtype), device=getattr(buffer, "device", "cpu"))
+    if isinstance(buffer, Tensor):
+        return buffer.view(torch_dtype(dtype)).view(shape)
     return torch.frombuffer(buffer, dtype=torch_dtype(dtype)).view(shape)
 
 

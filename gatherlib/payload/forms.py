@@ -1,7 +1,7 @@
 """Describes fields without their contents, and decides whether batches can be joined."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -21,6 +21,9 @@ class Form(NamedTuple):
     dtype: str = ""
     shape: tuple[int, ...] = ()
     buffers: int = 0
+    on_device: bool = False
+    classes: tuple[str, ...] = ()
+    """Those that a receiver needs to unpickle it."""
 
     @property
     def rows(self) -> int:
@@ -68,6 +71,14 @@ def agree(layouts: Sequence[Layout], pad_value: Any, attribute: Attribute) -> di
         if agreed[path].kind == "container":
             _check_keys(path, tables, attribute)
     return agreed
+
+
+def classes_in(layout: Layout) -> Iterator[str]:
+    """The user's own classes that it takes to rebuild the data."""
+    for _, form in layout:
+        yield from form.classes
+        if form.kind == "container" and not form.dtype.startswith("builtins:"):
+            yield form.dtype
 
 
 def pad_for(path: Path, pad_value: Any) -> Any:
@@ -130,6 +141,7 @@ def _common_form(forms: list[Form], pad_value: Any) -> Form:
             "Keep dimension 0 in every batch: a bare `squeeze()` removes it from a batch of one.",
         )
     widths = {form.shape[1:] for form in with_rows}
+    model = model._replace(on_device=any(form.on_device for form in forms))
     if len(widths) == 1:
         return model
     _check_padding(model, pad_value)

@@ -1,15 +1,15 @@
 """Lays out the result before the data arrives, so that buffers land where they belong."""
 
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 from math import prod
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from gatherlib.errors import GatherError
-from gatherlib.groups import Buffer
+from gatherlib.groups import Block
 from gatherlib.payload import dense, records, special
 from gatherlib.payload.forms import Form, Layout, pad_for
 from gatherlib.payload.tree import Container, Path, Tree, container_named, show, unflatten
@@ -23,35 +23,51 @@ class Announced(NamedTuple):
     layout: Layout
 
 
+def count_rows(parts: Sequence[Announced]) -> dict[Path, int]:
+    rows = dict.fromkeys((path for path, _ in parts[0].layout), 0)
+    for part in parts:
+        for path, form in part.layout:
+            rows[path] += form.rows
+    return rows
+
+
+def dense_bytes(forms: dict[Path, Form], rows: dict[Path, int]) -> int:
+    """The size of the result's tensors and arrays, padding included."""
+    return sum(
+        rows[path] * _row_bytes(form)
+        for path, form in forms.items()
+        if form.kind in ("tensor", "array")
+    )
+
+
 class Merge:
-    """Fill each buffer in `targets[rank]` with that rank's bytes, then call `result`."""
+    """Fill each block in `targets[rank]` with that rank's bytes, then call `result`."""
 
     def __init__(
         self,
         parts: Sequence[Announced],
         sizes: Sequence[Sequence[int]],
         forms: dict[Path, Form],
+        rows: dict[Path, int],
         pad_value: Any,
+        device: torch.device | None,
     ) -> None:
         self._forms = forms
-        rows = dict.fromkeys(forms, 0)
-        for part in parts:
-            for path, form in part.layout:
-                rows[path] += form.rows
-        self._columns = {
-            path: _COLUMNS[form.kind](form, rows[path], pad_for(path, pad_value))
+        self._columns: dict[Path, _Dense | _Pickled] = {
+            path: _COLUMNS[form.kind](form, rows[path], pad_for(path, pad_value), device)
             for path, form in forms.items()
             if form.buffers
         }
-        self.targets: list[list[Buffer]] = [[] for _ in sizes]
+        self.targets: list[list[Block]] = [[] for _ in sizes]
         remaining = [iter(of_rank) for of_rank in sizes]
         for _, rank, layout in parts:
             for path, form in layout:
-                if form.buffers:
-                    column = self._columns[path]
-                    # Only a field without rows can be of another kind, and it adds nothing.
-                    reserve = column.reserve if form.kind == forms[path].kind else _scratch
-                    self.targets[rank] += reserve(form, remaining[rank])
+                if not form.buffers:
+                    continue
+                if form.kind == forms[path].kind:
+                    self.targets[rank] += self._columns[path].reserve(form, remaining[rank], rank)
+                else:  # Only a field without rows can be of another kind, and it adds nothing.
+                    self.targets[rank] += _scratch(form, remaining[rank], device)
 
     def result(self, template: Tree) -> Any:
         tree: Tree = {}
@@ -68,83 +84,98 @@ class Merge:
         return unflatten(tree)
 
     def _field(self, path: Path, device: Any) -> Any:
+        column = self._columns[path]
         try:
-            value = self._columns[path].finish()
+            value = column.finish()
         except Exception as error:  # Unpickling runs the user's code, which may raise anything.
             raise GatherError(
-                f"{show(path)} arrived, but cannot be rebuilt: {error!r}. Gather plain tensors "
-                "and values, or objects whose classes every rank can import."
+                f"{show(path)}{column.source} arrived, but cannot be rebuilt: {error!r}. Gather "
+                "plain tensors and values, or objects whose classes every rank can import."
             ) from error
         if isinstance(device, torch.device) and isinstance(value, torch.Tensor):
-            return value.to(device)
+            return value if value.device == device else value.to(device)
         return value
 
 
-class _Column(Protocol):
-    """One field of the result."""
-
-    def __init__(self, form: Form, rows: int, pad_value: Any) -> None: ...
-
-    def reserve(self, form: Form, sizes: Iterator[int]) -> list[Buffer]:
-        """Where the buffers of the next part go."""
-
-    def finish(self) -> Any: ...
+def _allocate(size: int, device: torch.device | None) -> Block:
+    if device is None:
+        return dense.allocate(size)
+    return torch.empty(size, dtype=torch.uint8, device=device)
 
 
-def _scratch(form: Form, sizes: Iterator[int]) -> list[Buffer]:
-    return [dense.allocate(size) for size in islice(sizes, form.buffers)]
+def _scratch(form: Form, sizes: Iterator[int], device: torch.device | None) -> list[Any]:
+    place = device if form.on_device else None
+    return [_allocate(size, place) for size in islice(sizes, form.buffers)]
+
+
+def _row_bytes(form: Form) -> int:
+    dtype = dense.torch_dtype(form.dtype) if form.kind == "tensor" else np.dtype(form.dtype)
+    return prod(form.shape[1:]) * dtype.itemsize
 
 
 class _Dense:
-    def __init__(self, form: Form, rows: int, pad_value: Any) -> None:
-        self._form, self._pad_value = form, pad_value
-        self._shape = (rows, *form.shape[1:])
-        is_tensor = form.kind == "tensor"
-        self._view: Any = dense.as_tensor if is_tensor else dense.as_array
-        dtype = dense.torch_dtype(form.dtype) if is_tensor else np.dtype(form.dtype)
-        self._row_bytes = prod(self._shape[1:]) * dtype.itemsize
-        self._memory = dense.allocate(rows * self._row_bytes)
-        self._next_row = 0
-        self._narrow: list[tuple[int, tuple[int, ...], Buffer]] = []
+    """A tensor or an array of the result."""
 
-    def reserve(self, form: Form, sizes: Iterator[int]) -> list[Buffer]:
-        row, size = self._next_row, next(sizes)
+    source = ""
+
+    def __init__(self, form: Form, rows: int, pad_value: Any, device: torch.device | None) -> None:
+        self._form, self._pad_value, self._device = form, pad_value, device
+        self._shape = (rows, *form.shape[1:])
+        self._row_bytes = _row_bytes(form)
+        self._memory = _allocate(rows * self._row_bytes, device if form.on_device else None)
+        self._next_row = 0
+        self._staged: list[tuple[int, tuple[int, ...], Block]] = []
+
+    def reserve(self, form: Form, sizes: Iterator[int], rank: int) -> list[Block]:
+        """Where the next part goes."""
+        row = self._next_row
         self._next_row += form.rows
-        if not form.rows or form.shape[1:] == self._shape[1:]:
-            return [self._memory[row * self._row_bytes : row * self._row_bytes + size]]
-        staging = dense.allocate(size)
-        self._narrow.append((row, form.shape, staging))
-        return [staging]
+        if form.shape[1:] == self._shape[1:] and form.on_device == self._form.on_device:
+            start = row * self._row_bytes
+            return [self._memory[start : start + next(sizes)]]
+        staging = _scratch(form, sizes, self._device)
+        if form.rows:
+            self._staged.append((row, form.shape or (1,), staging[0]))
+        return staging
 
     def finish(self) -> Any:
-        whole = self._view(self._memory, self._form.dtype, self._shape)
-        for row, shape, staging in self._narrow:
+        view: Any = dense.as_tensor if self._form.kind == "tensor" else dense.as_array
+        whole = view(self._memory, self._form.dtype, self._shape)
+        for row, shape, staging in self._staged:
             rows = whole[row : row + shape[0]]
-            rows[...] = self._pad_value
-            rows[tuple(map(slice, shape))] = self._view(staging, self._form.dtype, shape)
+            if shape[1:] != self._shape[1:]:
+                rows[...] = self._pad_value
+            rows[tuple(map(slice, shape))] = view(staging, self._form.dtype, shape)
         return whole
 
 
 class _Pickled:
-    def __init__(self, form: Form, rows: int, pad_value: Any) -> None:
-        self._form, self._pad_value, self._is_empty = form, pad_value, not rows
-        self._parts: list[list[Buffer]] = []
+    """A list of the result, or a special tensor or array."""
 
-    def reserve(self, form: Form, sizes: Iterator[int]) -> list[Buffer]:
-        buffers = _scratch(form, sizes)
+    def __init__(self, form: Form, rows: int, pad_value: Any, device: torch.device | None) -> None:
+        self._form, self._pad_value, self._is_empty = form, pad_value, not rows
+        self._parts: list[tuple[int, list[Any]]] = []
+        self.source = ""
+
+    def reserve(self, form: Form, sizes: Iterator[int], rank: int) -> list[Block]:
+        buffers = _scratch(form, sizes, None)
         if form.rows or (self._is_empty and form == self._form):
-            self._parts.append(buffers)
+            self._parts.append((rank, buffers))
         return buffers
 
     def finish(self) -> Any:
-        parts = map(records.load, self._parts)
+        parts = []
+        for rank, buffers in self._parts:
+            self.source = f" of rank {rank}"
+            parts.append(records.load(buffers))
+        self.source = ""
         if self._form.kind == "special":
-            return special.join(list(parts), self._pad_value)
-        rows = [row for part in parts for row in part]
+            return special.join(parts, self._pad_value)
+        rows = list(chain.from_iterable(parts))
         return tuple(rows) if self._form.dtype == "tuple" else rows
 
 
-_COLUMNS: dict[str, type[_Column]] = {
+_COLUMNS: dict[str, type[_Dense | _Pickled]] = {
     "tensor": _Dense,
     "array": _Dense,
     "list": _Pickled,

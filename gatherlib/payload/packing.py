@@ -1,6 +1,6 @@
 """Turns a batch's fields into a layout and buffers, without the rows that are padding."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from gatherlib.errors import GatherError
-from gatherlib.groups import Buffer
+from gatherlib.groups import Block
 from gatherlib.payload import dense, records, special
 from gatherlib.payload.forms import Form, Layout
-from gatherlib.payload.tree import Container, Path, Tree, show
+from gatherlib.payload.tree import Container, Path, Tree, flatten, show
 
 _NONE = Form("none")
+_CPU = torch.device("cpu")
 
 
 class Part(NamedTuple):
@@ -21,7 +22,7 @@ class Part(NamedTuple):
 
     place: int
     layout: Layout
-    buffers: list[Buffer]
+    buffers: list[Block]
 
 
 class Parcel(NamedTuple):
@@ -32,13 +33,23 @@ class Parcel(NamedTuple):
     """How this rank wants the result: its own containers, and a device for each tensor."""
 
 
-def pack(tree: Tree, place: int, rows: slice | None = None, *, keep: bool = False) -> Part:
-    """Pack the given rows of each field, or all. With `keep`, copy them to the CPU."""
+def pack(
+    tree: Tree,
+    place: int,
+    rows: slice | None = None,
+    direct: torch.device | None = None,
+    *,
+    keep: bool = False,
+) -> Part:
+    """Pack the given rows of each field, or all.
+
+    Tensors on the device `direct` stay there. With `keep`, everything is copied to the CPU.
+    """
     layout = []
-    buffers: list[Buffer] = []
+    buffers: list[Any] = []
     for path, node in tree.items():
         try:
-            form, own = _pack_node(node, rows, keep)
+            form, own = _pack_node(node, rows, direct, keep)
         except Exception as error:  # Pickling runs the user's code, which may raise anything.
             advice = " Gather tensors, arrays, or objects that can be pickled."
             reason = error if isinstance(error, GatherError) else f"{error!r}.{advice}"
@@ -51,7 +62,7 @@ def pack(tree: Tree, place: int, rows: slice | None = None, *, keep: bool = Fals
 def template_of(tree: Tree, *, on_cpu: bool = False) -> Tree:
     def hint(node: Any) -> Container | torch.device | None:
         if isinstance(node, Tensor):
-            return None if on_cpu or node.is_cpu else node.device
+            return _CPU if on_cpu or node.is_cpu else node.device
         return node if isinstance(node, Container) else None
 
     return {path: hint(node) for path, node in tree.items()}
@@ -68,6 +79,17 @@ def row_counts(tree: Tree) -> Iterator[tuple[Path, int | None]]:
             yield path, len(node) if isinstance(node, (list, tuple)) else None
 
 
+def common_rows(batch: Any) -> int | None:
+    """The number of rows, if all of a batch's fields have the same."""
+    if isinstance(batch, list) and any(isinstance(field, Tensor) for field in batch):
+        batch = tuple(batch)  # Fields, as default_collate makes them
+    try:
+        counts = {count for _, count in row_counts(flatten(batch, None))}
+    except GatherError:  # A list of tensors of different lengths
+        return None
+    return counts.pop() if len(counts) == 1 else None
+
+
 def misfit(tree: Tree, samples: int | None, *, scalars: bool = False) -> str | None:
     """Describe the first field that has not one row per sample, if there is one."""
     for path, count in row_counts(tree):
@@ -76,33 +98,37 @@ def misfit(tree: Tree, samples: int | None, *, scalars: bool = False) -> str | N
     return None
 
 
-def _pack_node(node: Any, rows: slice | None, to_cpu: bool) -> tuple[Form, list[Buffer]]:
-    if isinstance(node, (Tensor, np.ndarray)):
-        return _pack_numeric(node, rows, to_cpu)
+def _pack_node(
+    node: Any, rows: slice | None, direct: torch.device | None, to_cpu: bool
+) -> tuple[Form, Sequence[Block]]:
     if isinstance(node, Container):
-        return Form("container", node.name), []
+        return Form("container", node.name), ()
     if node is None:
-        return _NONE, []
-    if isinstance(node, np.generic) and not isinstance(node, (str, bytes)):
-        return _pack_numeric(np.asarray(node), rows, to_cpu)
-    is_rows = isinstance(node, (list, tuple))
-    items = list(node if rows is None else node[rows]) if is_rows else [node]
-    buffers = records.dump(items, to_cpu=to_cpu)
-    sequence = "tuple" if isinstance(node, tuple) else "list"
-    return Form("list", sequence, (len(items),) if is_rows else (), len(buffers)), buffers
-
-
-def _pack_numeric(
-    value: Tensor | dense.Array, rows: slice | None, to_cpu: bool
-) -> tuple[Form, list[Buffer]]:
-    if not dense.is_dense(value):
-        label, shape = special.describe(value)
+        return _NONE, ()
+    if isinstance(node, Tensor):
+        if type(node) is not Tensor:
+            node = dense.plain_tensor(node)
+    elif isinstance(node, np.generic) and not isinstance(node, (str, bytes)):
+        node = np.asarray(node)
+    elif not isinstance(node, np.ndarray):
+        is_rows = isinstance(node, (list, tuple))
+        items = list(node if rows is None else node[rows]) if is_rows else [node]
+        sequence = "tuple" if isinstance(node, tuple) else "list"
+        return _pickled(Form("list", sequence, (len(items),) if is_rows else ()), items, to_cpu)
+    if not dense.is_dense(node):
+        label, shape = special.describe(node)
         if rows is not None:
             shape = (rows.stop - rows.start, *shape[1:])
-        buffers = records.dump(special.lower(value, rows), to_cpu=to_cpu)
-        return Form("special", label, shape, len(buffers)), buffers
+        return _pickled(Form("special", label, shape), special.lower(node, rows), to_cpu)
     if rows is not None:
-        value = value[rows]
-    if isinstance(value, Tensor):
-        return Form("tensor", str(value.dtype), tuple(value.shape), 1), [dense.to_bytes(value)]
-    return Form("array", value.dtype.str, value.shape, 1), [dense.to_bytes(value)]
+        node = node[rows]
+    if not isinstance(node, Tensor):
+        return Form("array", node.dtype.str, node.shape, 1), [dense.to_bytes(node)]
+    stays = direct is not None and node.device == direct
+    form = Form("tensor", str(node.dtype), tuple(node.shape), 1, stays)
+    return form, [dense.to_flat_tensor(node) if stays else dense.to_bytes(node)]
+
+
+def _pickled(form: Form, value: Any, to_cpu: bool) -> tuple[Form, Sequence[Block]]:
+    buffers, classes = records.dump(value, to_cpu=to_cpu)
+    return Form(*form[:3], len(buffers), False, tuple(sorted(classes))), buffers

@@ -3,19 +3,23 @@
 import io
 import pickle
 from collections.abc import Sequence
+from types import FunctionType
 from typing import Any
+from zlib import crc32
 
 from torch import Tensor
 from torch.nn import Parameter
 
+from gatherlib.errors import GatherError
 from gatherlib.groups import Buffer
 from gatherlib.payload import dense, special
 
 _OWN_BUFFER_BYTES = 16 << 10
+_ALWAYS_THERE = frozenset({"builtins", "collections", "gatherlib", "numpy", "torch"})
 
 
-def dump(value: Any, *, to_cpu: bool = False) -> list[Buffer]:
-    """The pickle, then the memory of each large tensor. The latter is not copied."""
+def dump(value: Any, *, to_cpu: bool = False) -> tuple[list[Buffer], set[str]]:
+    """The pickle, then the memory of each large tensor, not copied. And the classes it needs."""
     stream = io.BytesIO()
     large: list[Buffer] = []
 
@@ -27,21 +31,35 @@ def dump(value: Any, *, to_cpu: bool = False) -> list[Buffer]:
         return False
 
     pickler = _Pickler(stream, protocol=5, buffer_callback=stays_inside)
-    pickler.to_cpu = to_cpu
+    pickler.to_cpu, pickler.classes = to_cpu, set()
     pickler.dump(value)
-    return [bytearray(stream.getvalue()), *large]
+    pickled = bytearray(stream.getvalue())
+    pickled += crc32(pickled).to_bytes(4, "little")
+    if pickler.classes:  # Fail here, where every rank can still be told.
+        load([pickled, *large])
+    return [pickled, *large], pickler.classes
 
 
 def load(buffers: Sequence[Buffer]) -> Any:
-    return pickle.loads(buffers[0], buffers=buffers[1:])
+    pickled = memoryview(buffers[0])
+    if pickled[-4:] != crc32(pickled[:-4]).to_bytes(4, "little"):
+        raise GatherError("its bytes are damaged")
+    return pickle.loads(pickled, buffers=buffers[1:])
 
 
 class _Pickler(pickle.Pickler):
     """Sends a tensor's own elements. torch would send its whole storage, and its GPU's index."""
 
     to_cpu: bool
+    classes: set[str]
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, (type, FunctionType)):
+            if value.__module__.partition(".")[0] not in _ALWAYS_THERE:
+                self.classes.add(f"{value.__module__}:{value.__qualname__}")
+            return NotImplemented
+        if isinstance(value, Tensor) and type(value) is not Tensor:
+            value = dense.plain_tensor(value)
         if not isinstance(value, Tensor) or value.is_quantized:
             return NotImplemented
         if not dense.is_dense(value):

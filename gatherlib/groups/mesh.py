@@ -1,0 +1,50 @@
+"""Splits a DeviceMesh into the ranks that share the data, and those that share a model."""
+
+from collections.abc import Sequence
+
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from gatherlib.errors import GatherError
+
+DATA_DIMENSIONS = (
+    *("dp", "dp_replicate", "dp_shard", "ddp", "fsdp"),
+    *("data", "data_parallel", "replicate", "shard"),
+)
+MODEL_DIMENSIONS = (
+    *("tp", "cp", "sp", "pp", "model"),
+    *("tensor_parallel", "context_parallel", "sequence_parallel"),
+)
+_KNOWN = DATA_DIMENSIONS + MODEL_DIMENSIONS
+
+
+def split(mesh: DeviceMesh) -> tuple[dist.ProcessGroup | None, dist.ProcessGroup | None]:
+    """This rank's data-parallel group, and its model-parallel one. None is a group of one."""
+    if mesh.get_coordinate() is None:
+        raise GatherError("This rank is not in that group. Only its members may use it.")
+    names = [name.lower() for name in mesh.mesh_dim_names or ()]
+    if unknown := [name for name in names or ["unnamed"] if name not in _KNOWN]:
+        raise GatherError(
+            f"It is not known whether the mesh's dimension {unknown[0]!r} splits the data. Name "
+            f"the dimensions with `mesh_dim_names=`: {', '.join(DATA_DIMENSIONS)} split it, and "
+            f"{', '.join(MODEL_DIMENSIONS)} do not. To keep your mesh as it is, pass a second one: "
+            "`DeviceMesh(mesh.device_type, mesh.mesh, mesh_dim_names=...)`."
+        )
+    data = [dim for dim, name in enumerate(names) if name in DATA_DIMENSIONS]
+    return _along(mesh, data), _along(mesh, [dim for dim in range(mesh.ndim) if dim not in data])
+
+
+def _along(mesh: DeviceMesh, dims: Sequence[int]) -> dist.ProcessGroup | None:
+    """The ranks whose coordinates differ from this rank's only in `dims`."""
+    dims = [dim for dim in dims if mesh.size(dim) > 1]
+    if len(dims) < 2:
+        return mesh.get_group(dims[0]) if dims else None
+    here = mesh.get_coordinate() or ()
+    ranks = mesh.mesh[tuple(slice(None) if dim in dims else at for dim, at in enumerate(here))]
+    # Only the members take part, so this also works on a mesh over some of the job's ranks.
+    group: dist.ProcessGroup = dist.new_group(
+        ranks.flatten().tolist(),
+        backend=dist.get_backend_config(mesh.get_group(dims[0])),
+        use_local_synchronization=True,
+    )
+    return group

@@ -1,0 +1,63 @@
+"""Waiting for other ranks: say whom, give up in time, and never use a broken group again."""
+
+import logging
+import time
+from collections.abc import Callable, Iterable
+
+from gatherlib.errors import GatherError, name_ranks
+from gatherlib.groups.base import Group
+
+LOG_EVERY_SECONDS = 60.0
+
+_log = logging.getLogger("gatherlib")
+
+
+class Lost(Exception):
+    """The transport has noticed that a rank is gone."""
+
+
+def check_usable(group: Group) -> None:
+    if group.memory.failure:
+        raise GatherError(f"This group failed earlier, and cannot be used. {group.memory.failure}")
+
+
+def wait(
+    group: Group,
+    finished: Callable[[], bool],
+    awaited: Callable[[], Iterable[int]],
+    give_up: Callable[[], None],
+    timeout: float | None,
+) -> None:
+    """Call `finished` until it is true. It blocks only briefly, so that Ctrl-C gets through."""
+
+    def whom() -> str:
+        ranks = list(awaited())
+        return name_ranks(ranks) if ranks else "the other ranks"
+
+    started = logged = time.monotonic()
+    failure = f"Rank {group.rank} was interrupted while it waited."
+    try:
+        while not finished():
+            now = time.monotonic()
+            if timeout is not None and now - started >= timeout:
+                failure = (
+                    f"Rank {group.rank} timed out after {timeout:g} s waiting for {whom()}. "
+                    "Every rank must make this call. If they are only slow, raise `timeout=` or "
+                    "GATHERLIB_TIMEOUT."
+                )
+                raise GatherError(failure)
+            if now - logged >= LOG_EVERY_SECONDS:
+                logged = now
+                _log.warning("Rank %d has waited %.0f s for %s.", group.rank, now - started, whom())
+    except BaseException as error:
+        if isinstance(error, Lost):
+            failure = (
+                f"Rank {group.rank} lost contact while waiting for {whom()}: a rank has ended, is "
+                f"cut off, or missed the group's timeout. Its log says why. ({error})"
+            )
+        # The operation is still under way, so any later one would be out of step.
+        group.memory.failure = failure
+        give_up()
+        if isinstance(error, Lost):
+            raise GatherError(failure) from error.__cause__
+        raise

@@ -1,0 +1,109 @@
+"""Where Accelerate reads data differently from gatherlib, and its users rely on that."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from accelerate.utils import recursively_apply
+from torch import Tensor
+
+import gatherlib
+from gatherlib import attribution, engine
+from gatherlib.groups import Group
+from gatherlib.loading import loops
+from gatherlib.payload.packing import common_rows
+
+
+def through_tensors(data: Any, gather: Callable[[Any], Any]) -> Any:
+    """Gather `data`. If it holds only tensors, its lists are structure, whatever their lengths."""
+    if not _holds_only_tensors(data) or not _holds_list(data):
+        return gather(data)
+    # As a dict, a list keeps its places in the error messages, and is never taken for rows.
+    gathered = gather(_lists_as_dicts(data))
+    return None if gathered is None else _lists_restored(data, gathered)
+
+
+def as_objects(data: Any) -> Any:
+    """What `use_gather_object=True` means: the items are the samples."""
+    is_sequence = isinstance(data, (list, tuple)) or (
+        isinstance(data, (Tensor, np.ndarray)) and data.ndim
+    )
+    return gatherlib.Rows(data) if is_sequence else data
+
+
+def is_of_no_loader(data: Any, group: Group) -> bool:
+    """Whether this is a plain value outside any loop, for which every rank's entry counts."""
+    candidates = loops.recent()
+    if not candidates:
+        return True
+    loop = candidates[0]
+    if not loop.ended:
+        return False
+    record, rows = loop.record, common_rows(data)
+    fits = [attribution.fits(data, x) for x in candidates if x.record.group is group]
+    # Batches that were listed first are gathered after their loop, and would bring their filler.
+    is_a_batch = not loop.is_settled and rows != 1 and any(rows == run.size for run in record.runs)
+    notes = engine.share(group, "gathering after a loop", (fits, is_a_batch, record.has_padding))
+    fit, batches, padding = zip(*notes, strict=True)
+    return not (any(map(all, zip(*fit, strict=False))) or (all(batches) and any(padding)))
+
+
+class RepeatedLosses:
+    """Cuts `loss.repeat(batch_size)` down to the samples of a short batch."""
+
+    def __init__(self) -> None:
+        self._passes: WeakKeyDictionary[loops.Loop, tuple[list[int], set[int]]]
+        self._passes = WeakKeyDictionary()
+
+    def trim(self, data: Any, loop: loops.Loop, batch_size: int) -> Any:
+        size = loop.step.size if loop.step else None
+        # Tensors are told apart by their turn within a step. One that has ever had another
+        # length is not per sample, however it looks now.
+        cursor, not_per_sample = self._passes.setdefault(loop, ([0, 0], set()))
+        if cursor[0] != loop.steps:
+            cursor[:] = loop.steps, 0
+
+        def trim_one(tensor: Tensor) -> Tensor:
+            cursor[1] += 1
+            if tensor.shape != (batch_size,):
+                not_per_sample.add(cursor[1])
+            if size is None or size >= batch_size or cursor[1] in not_per_sample:
+                return tensor
+            is_repeat = (tensor == tensor[0]).all() or tensor.isnan().all()
+            return tensor[:size] if is_repeat else tensor
+
+        return recursively_apply(trim_one, data) if _holds_only_tensors(data) else data
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RepeatedLosses, ()
+
+
+def _children(data: Any) -> Any:
+    return data.values() if isinstance(data, Mapping) else data
+
+
+def _holds_only_tensors(data: Any) -> bool:
+    if isinstance(data, gatherlib.Rows) or not isinstance(data, (Mapping, list, tuple)):
+        return isinstance(data, Tensor)
+    return bool(data) and all(map(_holds_only_tensors, _children(data)))
+
+
+def _holds_list(data: Any) -> bool:
+    is_leaf = isinstance(data, Tensor)
+    return not is_leaf and (isinstance(data, list) or any(map(_holds_list, _children(data))))
+
+
+def _lists_as_dicts(data: Any) -> Any:
+    if isinstance(data, Tensor):
+        return data
+    items = data.items() if isinstance(data, Mapping) else enumerate(data)
+    return {key: _lists_as_dicts(value) for key, value in items}
+
+
+def _lists_restored(model: Any, gathered: Any) -> Any:
+    def leaves(node: Any) -> list[Tensor]:
+        return [node] if isinstance(node, Tensor) else [t for v in node.values() for t in leaves(v)]
+
+    tensors = iter(leaves(gathered))
+    return recursively_apply(lambda _: next(tensors), model)

@@ -1,0 +1,185 @@
+"""Starts a pass: the ranks agree on random numbers, draw, and check that they drew the same."""
+
+import weakref
+from collections.abc import Iterable, Iterator, Sized
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from itertools import count
+from typing import Any
+
+from gatherlib import engine
+from gatherlib.errors import GatherError, by_rank
+from gatherlib.groups import Group
+from gatherlib.loading import balancing, dealing, randomness, samplers, skipping
+from gatherlib.loading.dealing import Batch, Turn
+from gatherlib.loading.indexed import Indexed
+from gatherlib.loading.options import Options, Replay
+from gatherlib.loading.sharded import in_lockstep
+from gatherlib.loading.source import Deal, Drawing, Opened, Source
+from gatherlib.loading.steps import Pass
+from gatherlib.loading.streamed import Streamed, is_plain
+
+_pass_numbers = count()
+
+
+class Dealer:
+    """Everything about a prepared loader that stays the same from pass to pass."""
+
+    def __init__(self, loader: Any, group: Group, options: Options) -> None:
+        self.loader, self.group, self.options = loader, group, options
+        self._splitters = samplers.splitting_samplers(loader, group.size)
+        # A DistributedSampler's parts hold padding. Undoing its split is what removes that.
+        self.sharded = options.sharded and not self._splitters
+        self.shares_data = group.size > 1 and not self.sharded
+        self.balances = options.balance and group.size > 1
+        if self.balances:
+            balancing.check_possible(group, self.sharded)
+        self.follows_others = self.sharded and options.even_steps and group.size > 1
+        takes_turns = self.shares_data and not self.balances
+        self.seat = (group.rank, group.size, options.even_steps) if takes_turns else (0, 1, True)
+        self.is_indexed = is_plain(loader) and not samplers.is_stream(loader)
+        self._source: Source
+        if self.is_indexed and not options.dispatch:
+            self._source = Indexed(loader, options.even_batches)
+        else:
+            self._source = Streamed(
+                loader, options.even_batches, group if options.dispatch else None
+            )
+        self.even_batches = bool(self._source.pad_to or (options.recut and options.recut.pads))
+        self.lengths: list[int | None] = []
+        if self.follows_others:
+            self.lengths = engine.share(group, "preparing a sharded loader", self.batch_count())
+
+    def batch_count(self) -> int | None:
+        """The batches to be dealt, if the user's loader says."""
+        with samplers.unsplit(self._splitters):
+            batches = samplers.length_of(self.loader)
+        recut = self.options.recut
+        return recut.count(batches) if recut and batches is not None else batches
+
+    def set_epoch(self, epoch: int) -> None:
+        with samplers.unsplit(self._splitters):
+            samplers.set_epoch(self.loader, epoch)
+
+    def next_remainder(self) -> int | None:
+        if self.sharded or self.balances:
+            return None
+        scratch = Pass(weakref.ref(self), self.group, "", False, False)
+        with samplers.unsplit(self._splitters):
+            return self._source.remainder(Deal(partial(self._deal, scratch, Replay())))
+
+    def start(self, owner: object, replay: Replay | None) -> tuple[Pass, Iterator[Turn]]:
+        group, options = self.group, self.options
+        record = Pass(weakref.ref(owner), group, "", self.even_batches, options.even_steps)
+        record.in_lockstep = (options.even_steps or group.size == 1) and not options.balance
+        drawing, token = self._agree(record, replay)
+        deal = Deal(
+            partial(self._deal, record, replay or Replay()),
+            drawing,
+            balancing.claimer(group, token) if self.balances else iter,
+            compared=bool(replay or (self._sharers() and not options.dispatch)),
+            replayable=replay is not None,
+        )
+        turns, furthest = self._open(record, deal)
+        if replay and replay.on_start:
+            replay.on_start(record)
+        if self.sharded and group.size > 1:
+            turns = self._beside_others(turns, record, replay or Replay())
+        elif not self.balances:
+            record.remainder = dealing.remainder_from(furthest)
+            if furthest and furthest.last and furthest.round_batches == group.size:
+                record.in_lockstep = not options.balance
+        return record, turns
+
+    def _sharers(self) -> list[Group]:
+        """The groups whose ranks must draw what this rank draws."""
+        groups = [self.group if self.shares_data else None, self.group.peers]
+        return [group for group in groups if group]
+
+    def _agree(self, record: Pass, replay: Replay | None) -> tuple[Drawing, str]:
+        group = self.group
+        sources = samplers.generators_of(self.loader) if replay or self._sharers() else []
+        if replay:
+            skipping.check_generators(replay, sources)
+        states = randomness.states_of(sources) if not (self.shares_data and group.rank) else []
+        if states and replay:
+            states[: len(replay.random)] = replay.random
+        where = (
+            f"starting a pass with even_batches={self.even_batches}, sharded={self.sharded}, "
+            f"even_steps={self.options.even_steps}, balance={self.options.balance}, "
+            f"{len(sources)} generators and {self._steps_to_skip(replay)} steps to skip"
+        )
+        length = self.batch_count() if self.follows_others else None
+        token = balancing.new_token() if self.balances else ""
+        offer = (next(_pass_numbers), token, states if self.shares_data else None, length)
+        offers = engine.share(group, where, offer)
+        number, token, first_states, _ = offers[0]
+        states = first_states or states
+        if group.peers:
+            states = engine.share(group.peers, where, [] if group.peers.rank else states)[0]
+        self.lengths = [offer[-1] for offer in offers]
+        shared = randomness.SharedRandom(sources, states)
+        record.name, record.random_at_start, record.shared_random = f"pass {number}", states, shared
+        if replay:  # The loader's own generators go on from the replayed pass.
+            own = slice(randomness.GLOBAL_SOURCES, len(replay.random))
+            for source, state in zip(sources[own], states[own], strict=True):
+                source.set(state)
+
+        @contextmanager
+        def drawing() -> Iterator[None]:
+            with shared.drawing(), samplers.unsplit(self._splitters):
+                yield
+
+        return drawing if sources else nullcontext, token
+
+    def _steps_to_skip(self, replay: Replay | None) -> int:
+        return max(self.options.skip_steps, replay.steps if replay else 0)
+
+    def _deal(self, record: Pass, replay: Replay, batches: Iterable[Batch]) -> Iterator[Turn]:
+        group = self.group
+        if self.options.recut:
+            batches = self.options.recut(batches, record)
+        if self.sharded and group.size > 1:
+            batches = (b._replace(place=b.place * group.size + group.rank) for b in batches)
+        if replay.done:
+            mine = (lambda place: place % group.size == group.rank) if self.sharded else None
+            batches = skipping.without_done(batches, replay.done, mine)
+        turns = dealing.deal(batches, *self.seat)
+        steps = 0 if self.sharded and group.size > 1 else self._steps_to_skip(replay)
+        return skipping.after(turns, steps, replay.order) if steps else turns
+
+    def _open(self, record: Pass, deal: Deal) -> Opened:
+        opened: list[Opened] = []
+
+        def draw() -> str:
+            opened.append(self._source.open(deal))
+            furthest, dataset = opened[0].furthest, getattr(self.loader, "dataset", None)
+            drawn = f"fingerprint {furthest.order:08x}" if furthest else "no batch"
+            if self.is_indexed and isinstance(dataset, Sized):
+                return f"a data set of {len(dataset)} samples, {drawn}"
+            return drawn
+
+        # Through the engine, a failure to draw reaches every rank.
+        call, drawn = engine.Call(f"starting {record.name}"), None
+        if self.shares_data and not self.options.dispatch:
+            drawn = _same(engine.share_result(self.group, call, draw), engine.SHARDED_ADVICE)
+        drawn = drawn or draw()
+        if self.group.peers:
+            mine = f"data-parallel rank {self.group.rank}, {drawn}"
+            advice = "The model-parallel peers of a rank must be given the same data as it."
+            _same(engine.share(self.group.peers, "starting a pass", mine), advice)
+        return opened[0]
+
+    def _beside_others(self, turns: Iterator[Turn], record: Pass, replay: Replay) -> Iterator[Turn]:
+        if self.follows_others:
+            turns = in_lockstep(turns, self.group, record.name)
+        else:
+            turns = (turn._replace(order=0, round_rows=None) for turn in turns)
+        return skipping.after(turns, self._steps_to_skip(replay), replay.order)
+
+
+def _same(draws: list[str], advice: str) -> str:
+    if len(set(draws)) > 1:
+        found = by_rank(enumerate(draws))
+        raise GatherError(f"The ranks have drawn different batches:{found}\n{advice}")
+    return draws[0]

@@ -13,6 +13,7 @@ from ranks import run_on_ranks
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+collect_ignore = ["scripts"]
 
 
 def pytest_configure(config):

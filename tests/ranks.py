@@ -19,6 +19,7 @@ import torch
 import torch.distributed as dist
 
 import gatherlib
+import gatherlib.gathering  # Here once, and not in every fork
 from gatherlib.loading import loops
 
 ROOT = Path(__file__).parent.parent
@@ -95,6 +96,8 @@ def _rank_main(number, size, store, body, pipe):
     loops._ended.clear()  # Those of the doctests, which run in the parent
     try:
         if size > 1:
+            os.environ.update(RANK=str(number), LOCAL_RANK=str(number), MASTER_ADDR="127.0.0.1")
+            os.environ.update(WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size), MASTER_PORT="0")
             dist.init_process_group("gloo", f"file://{store}", rank=number, world_size=size)
         seed_all(number)
         body()
@@ -118,10 +121,15 @@ def torchrun(size):
 def run(*command, expect=0, timeout=600, cwd=ROOT, **variables):
     """Run a command with this Python's programs first on the path, and return its output."""
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    variables = {
+        "PATH": path,
+        "PYTHONPATH": os.pathsep.join(map(str, [ROOT, ROOT / "tests"])),
+        **variables,
+    }
     with subprocess.Popen(
         [str(word) for word in command],
         cwd=cwd,
-        env={**os.environ, "PATH": path, **variables},
+        env=os.environ | {name: str(value) for name, value in variables.items()},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -130,5 +138,5 @@ def run(*command, expect=0, timeout=600, cwd=ROOT, **variables):
             output, _ = process.communicate(timeout=timeout)
         finally:
             process.terminate()  # Launchers pass this on to their ranks.
-    assert process.returncode == expect, output
+    assert expect is None or process.returncode == expect, output
     return output

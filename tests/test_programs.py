@@ -15,7 +15,7 @@ def test_the_main_job():
     assert "29/29" in output
 
 
-@pytest.mark.parametrize("example", ["generation", "perplexity"])
+@pytest.mark.parametrize("example", sorted(path.stem for path in ROOT.glob("examples/*.py")))
 def test_the_examples(example):
     assert "on 2 ranks, equal to one process" in run(*torchrun(2), f"examples/{example}.py")
 

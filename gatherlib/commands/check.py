@@ -40,7 +40,7 @@ def run(options: argparse.Namespace) -> None:
     place = f"host {socket.gethostname()}  device {world.device}  back end {world.backend}"
     for line in gather(f"rank {world.rank}  {place}"):
         say(line)
-    say(f"exact: {_prove(world, options.timeout)} samples on {world.size} ranks, once and in order")
+    say(f"exact: {_prove(world, options.timeout)} samples, each once and in order")
 
     share = max(_LARGE_BYTES // max(world.size - 1, 1), 1)
     small = torch.zeros(1, device=world.device)
@@ -54,7 +54,8 @@ def _prove(world: "gatherlib.Group", timeout: float) -> int:
     from torch.utils.data import DataLoader
 
     samples = 4 * world.size + 1  # The last round has one short batch, and fillers.
-    loader = gatherlib.prepare(DataLoader(range(samples), batch_size=2))
+    dataset: Any = range(samples)
+    loader = gatherlib.prepare(DataLoader(dataset, batch_size=2))
     results, ids = gatherlib.Collector(loader), []
     for batch in loader:
         ids += gatherlib.gather_for_metrics(batch.to(world.device), timeout=timeout).tolist()

@@ -129,8 +129,8 @@ def _join(launch: Launch, backend: Backend | None, timeout: float | None) -> Non
         dist.init_process_group(backend or default, timeout=limit)
     except (RuntimeError, ValueError) as error:
         raise GatherError(
-            f"Rank {launch.rank} of {launch.size} could not join the job at {':'.join(place)}. Check "
-            f"that every rank has started, and can reach that address. ({error})"
+            f"Rank {launch.rank} of {launch.size} could not join the job at {':'.join(place)}. "
+            f"Check that every rank has started, and can reach it. ({error})"
         ) from error
 
 

@@ -94,8 +94,8 @@ class MpiGroup(Group):
                     has_told = True
                     self._tell(is_leaving=False)
                 self._read_notes()
-                if self._gone and self._gone.intersection(awaited()):
-                    raise waiting.Lost("it has left the job")
+                if gone := self._gone and self._gone.intersection(awaited()):
+                    raise waiting.Lost("it has left the job", gone)
                 time.sleep(1e-5)
             os.sched_yield()
             return MPI.Request.Testall(requests)

@@ -13,7 +13,11 @@ _log = logging.getLogger("gatherlib")
 
 
 class Lost(Exception):
-    """The transport has noticed that a rank is gone."""
+    """The transport has noticed that a rank is gone, and may know which."""
+
+    def __init__(self, reason: object, ranks: Iterable[int] = ()) -> None:
+        super().__init__(reason)
+        self.ranks = list(ranks)
 
 
 def check_usable(group: Group) -> None:
@@ -51,9 +55,12 @@ def wait(
                 _log.warning("Rank %d has waited %.0f s for %s.", group.rank, now - started, whom())
     except BaseException as error:
         if isinstance(error, Lost):
+            who = (
+                f"with {name_ranks(error.ranks)}" if error.ranks else f"while waiting for {whom()}"
+            )
             failure = (
-                f"Rank {group.rank} lost contact while waiting for {whom()}: a rank has ended, is "
-                f"cut off, or missed the group's timeout. Its log says why. ({error})"
+                f"Rank {group.rank} lost contact {who}. A rank has ended, is cut off, or missed "
+                f"the group's timeout: see its log. ({error})"
             )
         # The operation is still under way, so any later one would be out of step.
         group.memory.failure = failure

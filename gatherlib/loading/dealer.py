@@ -87,8 +87,9 @@ class Dealer:
             turns = self._beside_others(turns, record, replay or Replay())
         elif not self.balances:
             record.remainder = dealing.remainder_from(furthest)
-            if furthest and furthest.last and furthest.round_batches == group.size:
-                record.in_lockstep = not options.balance
+            if furthest and furthest.last:
+                record.idle_last_round = furthest.number if furthest.idle else None
+                record.in_lockstep |= furthest.round_batches == group.size and not options.balance
         return record, turns
 
     def _sharers(self) -> list[Group]:

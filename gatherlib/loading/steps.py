@@ -31,6 +31,11 @@ class Step:
     fingerprint: int = field(repr=False, compare=False)
     origin: "Pass" = field(repr=False, compare=False)
 
+    @property
+    def is_own_last(self) -> bool:
+        """Like `last`, but also on a rank that is known to sit the last round out."""
+        return self.last or self.number + 1 == self.origin.idle_last_round
+
 
 class Run(NamedTuple):
     """Steps in a row that are alike, so that the record of a long pass stays small."""
@@ -58,6 +63,7 @@ class Pass:
     random_at_start: list[Any] = field(default_factory=list)
     shared_random: SharedRandom | None = None
     remainder: int | None = None
+    idle_last_round: int | None = None
     order: int = 0
     complete: bool = False
     """Whether this rank has been given all of its batches."""

@@ -1,6 +1,5 @@
 """Accelerate's `Accelerator`, with its loaders and gathers replaced."""
 
-import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -36,7 +35,6 @@ class Accelerator(accelerate.Accelerator):
 
     dataloader_config: Any
 
-    @functools.wraps(accelerate.Accelerator.__init__, assigned=())
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if not any(self.dataloader_config is given for given in (*args, *kwargs.values())):
@@ -49,6 +47,9 @@ class Accelerator(accelerate.Accelerator):
                 f"The job has {ranks} ranks, but Accelerate sees {self.num_processes}, so each "
                 "would work alone. Without GPUs, pass `cpu=True` or set ACCELERATE_USE_CPU=true."
             )
+
+    # Trainer and editors read the signature.
+    __init__.__wrapped__ = accelerate.Accelerator.__init__  # type: ignore[attr-defined]
 
     def prepare_data_loader(
         self, data_loader: Any, device_placement: Any = None, slice_fn_for_dispatch: Any = None

@@ -65,17 +65,11 @@ class ExactLoader:
         try:
             with closing(batches):
                 for batch in batches:
-                    self.end_of_dataloader = self._is_last_step()
+                    self.end_of_dataloader = prepared.step.is_own_last
                     yield batch
             self.iteration += 1
         finally:
             self.gradient_state._remove_dataloader(self)
-
-    def _is_last_step(self) -> bool:
-        step, prepared = self.prepared.step, self.prepared
-        if step.last or prepared.even_steps or prepared.dealer.batch_count() is None:
-            return step.last
-        return step.number + 1 == self.skip_batches + len(prepared)  # It has no last round.
 
     def __len__(self) -> int:
         return len(self.prepared)

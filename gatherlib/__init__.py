@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from gatherlib.loading.steps import Step as Step
     from gatherlib.mean import Mean as Mean
     from gatherlib.payload.tree import Rows as Rows
+    from gatherlib.training.accumulation import accumulate as accumulate
+    from gatherlib.training.counting import count_batches as count_batches
+    from gatherlib.training.counting import plan_steps as plan_steps
 
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {
@@ -25,6 +28,9 @@ _HOMES = {
     "PreparedLoader": "loading.loader",
     "Rows": "payload.tree",
     "Step": "loading.steps",
+    "accumulate": "training.accumulation",
+    "count_batches": "training.counting",
+    "plan_steps": "training.counting",
     "gather": "gathering",
     "gather_for_metrics": "gathering",
     "init": "groups",

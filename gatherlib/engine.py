@@ -166,7 +166,18 @@ def _describe_faults(headers: Sequence[_Header]) -> str:
     faults = [(rank, header.fault) for rank, header in enumerate(headers) if header.fault]
     if len(faults) == len(headers) and len({fault for _, fault in faults}) == 1:
         return faults[0][1]
-    return f"Nothing was gathered, because of an error on:{by_rank(faults)}"
+    message = f"Nothing was gathered, because of an error on:{by_rank(faults)}"
+    if len({header.where for header in headers} - {""}) > 1:
+        return f"{message}\n{_describe_places(headers)}"
+    return message
+
+
+def _describe_places(headers: Sequence[_Header]) -> str:
+    found = by_rank(enumerate(header.where for header in headers))
+    return (
+        f"The ranks are not making the same call:{found}\n"
+        "Every rank must run the same loops and make the same gathers, also on a filler."
+    )
 
 
 def _check_same_call(headers: Sequence[_Header]) -> None:
@@ -174,11 +185,7 @@ def _check_same_call(headers: Sequence[_Header]) -> None:
     if all(header[:3] == first[:3] for header in headers):
         return
     if any(header.where != first.where for header in headers):
-        found = by_rank(enumerate(header.where for header in headers))
-        raise GatherError(
-            f"The ranks are not making the same call:{found}\n"
-            "Every rank must run the same loops and make the same gathers, also on a filler."
-        )
+        raise GatherError(_describe_places(headers))
     if any(header.order != first.order for header in headers):
         found = by_rank(enumerate(f"fingerprint {header.order:08x}" for header in headers))
         raise GatherError(f"The ranks have drawn different batches:{found}\n{SHARDED_ADVICE}")

@@ -56,8 +56,11 @@ def counting_collectives():
     yield lambda: counter() - start
 
 
-def run_on_ranks(size, body, limit=120):
-    """Run `body` on `size` fresh processes, seeded differently. A world of one has no group."""
+def run_on_ranks(size, body, limit=120, silent=()):
+    """Run `body` on `size` fresh processes, seeded differently. A world of one has no group.
+
+    The ranks in `silent` are expected to die or hang.
+    """
     fork = multiprocessing.get_context("fork")
     with tempfile.TemporaryDirectory() as folder:
         pipes, processes, failures = [], [], []
@@ -69,7 +72,7 @@ def run_on_ranks(size, body, limit=120):
             theirs.close()
             pipes.append(ours)
         deadline = time.monotonic() + limit
-        waiting = list(pipes)
+        waiting = [pipe for number, pipe in enumerate(pipes) if number not in silent]
         while waiting and not failures:
             ready = multiprocessing.connection.wait(waiting, deadline - time.monotonic())
             if not ready:

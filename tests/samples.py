@@ -97,3 +97,30 @@ def plain(value):
 
 def assert_same(got, want):
     assert plain(got) == plain(want), f"\n got: {got}\nwant: {want}"
+
+
+def corpus(rows):
+    """Texts of very different lengths, the same in every version of Python."""
+    words = [
+        "the",
+        "of",
+        "gather",
+        "rank",
+        "épée",
+        "3.14",
+        "batch,",
+        'exact"',
+        "token;",
+        "sequence",
+        "数据",
+        "and",
+        "a",
+        "to",
+        "in",
+    ]
+    return [
+        " ".join(
+            words[(row * 7 + i * i) % len(words)] for i in range(1 + row**3 % 97 * (1 + row % 3))
+        )
+        for row in range(rows)
+    ]

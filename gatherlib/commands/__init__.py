@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from gatherlib.commands import check
+from gatherlib.commands import check, plan
 from gatherlib.errors import GatherError
 
 
@@ -14,6 +14,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--local_rank", help=argparse.SUPPRESS)
     commands = parser.add_subparsers(required=True, metavar="command")
     check.register(commands)
+    plan.register(commands)
     options = parser.parse_args(arguments)
     try:
         options.run(options)

@@ -17,6 +17,7 @@ from gatherlib.groups.base import Block, Buffer, Group, Transfers
 
 # Keeps our messages apart from the user's own sends, which have tag 0 by default.
 _TAG = 0x6A7
+_GRACE_SECONDS = 0.5
 _SLICE = timedelta(seconds=0.1)
 
 
@@ -38,6 +39,7 @@ class TorchGroup(Group):
             self.largest_message = max(settings.staging_bytes() // self.size, 1)
         self._devices_connected = not self._has_host_link
         self._last_collective: Any = None
+        self._open_probes: dict[int, Any] = {}
 
     def all_gather(self, frame: bytearray, timeout: float | None) -> Buffer:
         group, length = self._usable(), len(frame)
@@ -59,7 +61,7 @@ class TorchGroup(Group):
         # the process aborts. So we hold the latest collective.
         self._last_collective = work
         self._wait(
-            lambda: _finishes(work),
+            lambda: self._finishes(work),
             lambda: (r for r in range(self.size) if r != self.rank and not frames[r * length]),
             timeout,
         )
@@ -159,10 +161,35 @@ class TorchGroup(Group):
             group.abort()
             return
         # Gloo has no abort, but it closes every connection when a receive times out.
-        for peer in set(range(self.size)) - {self.rank}:
-            with suppress(RuntimeError):  # That timeout, or a connection that is closed already
-                work: Any = dist.irecv(_as_tensor(bytearray(1)), None, group, _TAG + 1, peer)
+        for work in self._probes().values():
+            with suppress(RuntimeError):  # That timeout
                 work.wait(timedelta(milliseconds=1))
+
+    def _finishes(self, work: Any) -> bool:
+        try:
+            return bool(work.wait(_SLICE))
+        except RuntimeError:
+            if not work.is_completed():
+                return False
+        try:
+            return bool(work.wait())  # It may have succeeded just after the slice ran out.
+        except RuntimeError as error:
+            others = set(range(self.size)) - {self.rank}
+            closed = others - self._probes().keys()
+            # Let the others see who went first, before this rank closes its connections too.
+            time.sleep(_GRACE_SECONDS if closed != others else 0)
+            raise waiting.Lost(
+                error, closed if closed != others or self.size == 2 else ()
+            ) from error
+
+    def _probes(self) -> dict[int, Any]:
+        """A receive that nothing will answer, from each rank whose connection is still open."""
+        group = self._process_group()
+        for peer in set(range(self.size)) - {self.rank} - self._open_probes.keys():
+            with suppress(RuntimeError):  # The connection is closed.
+                tensor = _as_tensor(bytearray(1))
+                self._open_probes[peer] = dist.irecv(tensor, None, group, _TAG + 1, peer)
+        return self._open_probes
 
     def _usable(self) -> dist.ProcessGroup:
         waiting.check_usable(self)
@@ -179,18 +206,6 @@ def backends_of(process_group: dist.ProcessGroup) -> dict[str, str]:
     """The back end for each type of device."""
     pairs = dist.get_backend_config(process_group).split(",")
     return dict(pair.split(":") for pair in pairs)
-
-
-def _finishes(work: Any) -> bool:
-    try:
-        return bool(work.wait(_SLICE))
-    except RuntimeError:
-        if not work.is_completed():
-            return False
-    try:
-        return bool(work.wait())  # It may have succeeded just after the slice ran out.
-    except RuntimeError as error:
-        raise waiting.Lost(error) from error
 
 
 def _as_tensor(block: Block) -> torch.Tensor:

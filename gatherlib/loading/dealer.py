@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterable, Iterator, Sized
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from itertools import count
 from typing import Any
@@ -50,22 +50,25 @@ class Dealer:
         if self.follows_others:
             self.lengths = engine.share(group, "preparing a sharded loader", self.batch_count())
 
+    def unsplit(self) -> AbstractContextManager[None]:
+        return samplers.unsplit(self._splitters)
+
     def batch_count(self) -> int | None:
         """The batches to be dealt, if the user's loader says."""
-        with samplers.unsplit(self._splitters):
+        with self.unsplit():
             batches = samplers.length_of(self.loader)
         recut = self.options.recut
         return recut.count(batches) if recut and batches is not None else batches
 
     def set_epoch(self, epoch: int) -> None:
-        with samplers.unsplit(self._splitters):
+        with self.unsplit():
             samplers.set_epoch(self.loader, epoch)
 
     def next_remainder(self) -> int | None:
         if self.sharded or self.balances:
             return None
         scratch = Pass(weakref.ref(self), self.group, "", False, False)
-        with samplers.unsplit(self._splitters):
+        with self.unsplit():
             return self._source.remainder(Deal(partial(self._deal, scratch, Replay())))
 
     def start(self, owner: object, replay: Replay | None) -> tuple[Pass, Iterator[Turn]]:
@@ -128,7 +131,7 @@ class Dealer:
 
         @contextmanager
         def drawing() -> Iterator[None]:
-            with shared.drawing(), samplers.unsplit(self._splitters):
+            with shared.drawing(), self.unsplit():
                 yield
 
         return drawing if sources else nullcontext, token

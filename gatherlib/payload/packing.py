@@ -11,7 +11,7 @@ from gatherlib.errors import GatherError
 from gatherlib.groups import Block
 from gatherlib.payload import dense, records, special
 from gatherlib.payload.forms import Form, Layout
-from gatherlib.payload.tree import Container, Path, Tree, flatten, show
+from gatherlib.payload.tree import Container, Path, Tree, flatten, show, unflatten
 
 _NONE = Form("none")
 _CPU = torch.device("cpu")
@@ -79,15 +79,28 @@ def row_counts(tree: Tree) -> Iterator[tuple[Path, int | None]]:
             yield path, len(node) if isinstance(node, (list, tuple)) else None
 
 
+def fields_of(batch: Any) -> Any:
+    """A batch's top-level list of fields, as default_collate makes it, as a tuple."""
+    is_fields = isinstance(batch, list) and any(isinstance(field, Tensor) for field in batch)
+    return tuple(batch) if is_fields else batch
+
+
 def common_rows(batch: Any) -> int | None:
     """The number of rows, if all of a batch's fields have the same."""
-    if isinstance(batch, list) and any(isinstance(field, Tensor) for field in batch):
-        batch = tuple(batch)  # Fields, as default_collate makes them
     try:
-        counts = {count for _, count in row_counts(flatten(batch, None))}
+        counts = {count for _, count in row_counts(flatten(fields_of(batch), None))}
     except GatherError:  # A list of tensors of different lengths
         return None
     return counts.pop() if len(counts) == 1 else None
+
+
+def first_rows(batch: Any, rows: int | None, samples: int | None) -> Any:
+    """`batch` with each field that has one row per sample cut to `rows`."""
+    fields = fields_of(batch)
+    tree = flatten(fields, samples)
+    cut = {path: tree[path][:rows] for path, count in row_counts(tree) if count == samples}
+    result = unflatten(tree | cut)
+    return result if fields is batch else list(result)
 
 
 def misfit(tree: Tree, samples: int | None, *, scalars: bool = False) -> str | None:

@@ -31,18 +31,18 @@ def dump(value: Any, *, to_cpu: bool = False) -> tuple[list[Buffer], set[str]]:
         return False
 
     pickler = _Pickler(stream, protocol=5, buffer_callback=stays_inside)
-    pickler.to_cpu, pickler.classes = to_cpu, set()
+    pickler.to_cpu, pickler.classes, pickler.ran_user_code = to_cpu, set(), False
     pickler.dump(value)
     pickled = bytearray(stream.getvalue())
     pickled += crc32(pickled).to_bytes(4, "little")
-    if pickler.classes:  # Fail here, where every rank can still be told.
+    if pickler.ran_user_code:  # Fail here, where every rank can still be told.
         load([pickled, *large])
     return [pickled, *large], pickler.classes
 
 
 def load(buffers: Sequence[Buffer]) -> Any:
     pickled = memoryview(buffers[0])
-    if pickled[-4:] != crc32(pickled[:-4]).to_bytes(4, "little"):
+    if len(pickled) <= 4 or pickled[-4:] != crc32(pickled[:-4]).to_bytes(4, "little"):
         raise GatherError("its bytes are damaged")
     return pickle.loads(pickled, buffers=buffers[1:])
 
@@ -52,12 +52,15 @@ class _Pickler(pickle.Pickler):
 
     to_cpu: bool
     classes: set[str]
+    ran_user_code: bool
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, (type, FunctionType)):
             if value.__module__.partition(".")[0] not in _ALWAYS_THERE:
                 self.classes.add(f"{value.__module__}:{value.__qualname__}")
             return NotImplemented
+        if type(value).__module__.partition(".")[0] not in _ALWAYS_THERE:
+            self.ran_user_code = True
         if isinstance(value, Tensor) and type(value) is not Tensor:
             value = dense.plain_tensor(value)
         if not isinstance(value, Tensor) or value.is_quantized:

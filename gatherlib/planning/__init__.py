@@ -1,0 +1,6 @@
+"""How many steps a run takes, known before it starts. Nothing here imports torch."""
+
+from gatherlib.planning.dataset import DatasetPlan, plan_dataset
+from gatherlib.planning.steps import StepPlan, plan_samples
+
+__all__ = ["DatasetPlan", "StepPlan", "plan_dataset", "plan_samples"]

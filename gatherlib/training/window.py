@@ -1,0 +1,112 @@
+"""The batches of one optimizer step."""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from gatherlib.errors import GatherError
+from gatherlib.loading import loops
+from gatherlib.loading.loader import PreparedLoader
+from gatherlib.loading.steps import Pass, Step
+
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class Window(Generic[T]):
+    """Iterate over it for this rank's batches. The counts are over all ranks, without padding."""
+
+    step: int
+    """The optimizer steps that are done once this one is: 1 for the first window."""
+    epoch: float | None
+    """The epochs that are done once this step is. None while an epoch's length is not known."""
+    samples: int
+    count: float
+    """The sum of `count(batch)`, or else `samples`."""
+    samples_seen: int
+    count_seen: float
+    """Like `samples_seen`, since the start of the run and including this window."""
+
+    _loader: PreparedLoader[T] = field(repr=False)
+    _batches: list[tuple[Step, T]] = field(repr=False)
+    _is_counted: bool = field(repr=False)
+    _current: Step | None = field(default=None, repr=False)
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __iter__(self) -> Iterator[T]:
+        return self._iterate(loops.now())
+
+    @property
+    def scale(self) -> float:
+        """Multiply the current batch's summed loss by this: ranks / `count`, or 0 on a filler.
+
+        DDP, FSDP and ZeRO average the ranks' gradients, and the factor `ranks` undoes that.
+        """
+        if self._loader.even_batches:
+            raise GatherError(
+                "With even_batches=True, a batch's summed loss includes its padding. Multiply the "
+                "loss of each sample by `window.sample_scales`, and sum that."
+            )
+        return 0.0 if self._current and self._current.filler else self._scale()
+
+    @property
+    def sample_scales(self) -> torch.Tensor:
+        """`scale` for each sample of the current batch: 0 for those that are padding."""
+        step = self._current
+        if step is None or step.size is None or step.rows is None:
+            raise GatherError("`sample_scales` needs a batch of known size: read it in the loop.")
+        is_real = torch.arange(step.size, device=self._loader.group.device) < step.rows
+        return is_real * self._scale()
+
+    @property
+    def is_last_batch(self) -> bool:
+        return self._current is self._batches[-1][0]
+
+    @contextmanager
+    def no_sync(self, model: Any) -> Iterator[None]:
+        """Around the forward and backward pass: exchange gradients only after the last batch."""
+        if self._current is None:
+            raise GatherError("`no_sync` goes inside `for batch in window`, around one batch.")
+        if self.is_last_batch:
+            yield
+        elif hasattr(model, "set_requires_gradient_sync"):  # FSDP2
+            model.set_requires_gradient_sync(False)
+            try:
+                yield
+            finally:
+                model.set_requires_gradient_sync(True)
+        elif hasattr(model, "no_sync"):
+            with model.no_sync():
+                yield
+        else:  # A plain module, in a world of one
+            yield
+
+    def _scale(self) -> float:
+        if not self._is_counted:
+            raise GatherError(
+                "The loader does not do the batching, so the samples in a batch are not known. "
+                "Pass `count=`, a function of a batch, to `accumulate`."
+            )
+        return self._loader.group.size / self.count if self.count else 0.0
+
+    def _iterate(self, opened_at: int) -> Iterator[T]:
+        # To a gather, a window is a small pass: after its loop, it takes the window's rows.
+        loader, group = self._loader, self._loader.group
+        record = Pass(weakref.ref(loader), group, f"window {self.step}", loader.even_batches, True)
+        with loops.running(record, opened_at) as loop:
+            loop.used_at_first_step = True  # The window has read ahead, and knows each step.
+            try:
+                for position, (step, batch) in enumerate(self._batches):
+                    record.include(step, position * group.size + group.rank)
+                    loop.advance(step)
+                    loader.latest_loop, self._current = loop, step
+                    yield batch
+                record.end()
+            finally:
+                self._current = None

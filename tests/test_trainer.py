@@ -1,0 +1,126 @@
+"""transformers' Trainer, on real ranks."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from torch.utils.data import IterableDataset
+
+from gatherlib.integrations.transformers import ExactEpochs, ExactEvaluation, Trainer
+
+from ranks import refused
+from samples import Stream
+from test_accumulate import Packed, Passing
+
+pytestmark = pytest.mark.ranks(1, 2)
+
+
+class Echo(torch.nn.Module):
+    """The loss of a sample is its id."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(()))
+
+    def forward(self, x, labels):
+        return {"loss": x.float().mean() + 0 * self.weight, "logits": x[:, None].float()}
+
+
+def rows(count):
+    return [{"x": i, "labels": i} for i in range(count)]
+
+
+def settings(folder, **options):
+    options = {"per_device_eval_batch_size": 2, "per_device_train_batch_size": 1} | options
+    return transformers.TrainingArguments(
+        folder, use_cpu=True, disable_tqdm=True, save_strategy="no", logging_steps=1, **options
+    )
+
+
+def epochs(data, folder, callback, **options):
+    trainer = transformers.Trainer(
+        Echo(), settings(folder, **options), train_dataset=data, callbacks=[callback]
+    )
+    trainer.train()
+    return [entry["epoch"] for entry in trainer.state.log_history if "loss" in entry]
+
+
+@pytest.mark.parametrize("kind", [Stream, Packed])
+@pytest.mark.parametrize("length", [None, 10])
+def test_the_epoch_of_a_stream(kind, length, ranks, tmp_path):
+    data = kind(rows(10 * ranks))
+    steps = 20 if kind is Stream else 10  # Trainer believes the length, and plans one pass.
+    got = epochs(data, tmp_path, ExactEpochs(length), max_steps=steps)
+    assert got == [step / 10 for step in range(1, steps + 1)]
+
+
+def test_epochs_with_accumulation_and_a_run_shorter_than_the_stream(ranks, tmp_path):
+    options = {"max_steps": 5, "gradient_accumulation_steps": 4}
+    got = epochs(Stream(rows(10 * ranks)), tmp_path, ExactEpochs(), **options)
+    assert got == [0.4, 0.8, 1.0, 1.4, 1.8]
+
+    class Endless(IterableDataset):
+        def __iter__(self):
+            return itertools.cycle(rows(3))
+
+    assert epochs(Endless(), tmp_path, ExactEpochs(), **options) == [0] * 5
+    with refused("read only once"):
+        epochs(Passing(iter(rows(99))), tmp_path, ExactEpochs(), **options)
+
+
+@pytest.mark.parametrize("kind", [list, Stream])
+@pytest.mark.parametrize("options", [{}, {"eval_use_gather_object": True}])
+def test_evaluate_and_predict_are_exact_every_time(kind, options, tmp_path):
+    def metrics(result):
+        return {"rows": len(result.predictions)}
+
+    trainer = Trainer(Echo(), settings(tmp_path, **options), compute_metrics=metrics)
+    assert trainer.args.world_size == torch.distributed.is_initialized() + 1
+    for samples in (11, 9, 1):
+        result = trainer.evaluate(kind(rows(samples)))
+        assert (result["eval_loss"], result["eval_rows"]) == ((samples - 1) / 2, samples)
+        output = trainer.predict(kind(rows(samples)))
+        assert output.predictions[:, 0].tolist() == output.label_ids.tolist() == [*range(samples)]
+
+
+def test_a_subset_sampler_with_metrics_per_batch(tmp_path):
+    class Subset(ExactEvaluation, transformers.Trainer):
+        def _get_eval_sampler(self, dataset):
+            return range(0, 30, 3)
+
+    seen = []
+
+    def metrics(result, compute_result):
+        seen.extend(result.label_ids.tolist())
+        return {"seen": seen} if compute_result else {}
+
+    arguments = settings(tmp_path, batch_eval_metrics=True, per_device_eval_batch_size=4)
+    result = Subset(Echo(), arguments, compute_metrics=metrics).evaluate(rows(100))
+    assert (result["eval_seen"], result["eval_loss"]) == (list(range(0, 30, 3)), 13.5)
+
+
+def test_a_language_model_with_ragged_batches(tmp_path):
+    torch.manual_seed(0)
+    shape = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    config = transformers.LlamaConfig(vocab_size=30, num_hidden_layers=1, **shape)
+    model = transformers.LlamaForCausalLM(config).eval()
+    texts = [torch.randint(30, (2 + i * i % 7,)) for i in range(5)]
+    trainer = Trainer(
+        model,
+        settings(tmp_path, per_device_eval_batch_size=1),
+        preprocess_logits_for_metrics=lambda logits, labels: logits.argmax(-1),
+    )
+    output = trainer.predict([{"input_ids": ids, "labels": ids} for ids in texts])
+    alone = [model(ids[None], labels=ids[None]) for ids in texts]
+    assert output.metrics["test_loss"] == pytest.approx(np.mean([x.loss.item() for x in alone]))
+    got = [row[row != -100].tolist() for row in output.predictions]
+    assert got == [x.logits[0].argmax(-1).tolist() for x in alone]
+
+
+def test_evaluation_during_training(tmp_path):
+    arguments = settings(tmp_path, eval_strategy="steps", max_steps=2)
+    trainer = Trainer(Echo(), arguments, train_dataset=rows(8), eval_dataset=rows(11))
+    trainer.train()
+    assert [x["eval_loss"] for x in trainer.state.log_history if "eval_loss" in x] == [5, 5]

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from gatherlib.loading.steps import Step as Step
     from gatherlib.mean import Mean as Mean
     from gatherlib.payload.tree import Rows as Rows
+    from gatherlib.storage.results import Results as Results
     from gatherlib.training.accumulation import accumulate as accumulate
     from gatherlib.training.counting import count_batches as count_batches
     from gatherlib.training.counting import plan_steps as plan_steps
@@ -26,6 +27,7 @@ _HOMES = {
     "Group": "groups",
     "Mean": "mean",
     "PreparedLoader": "loading.loader",
+    "Results": "storage.results",
     "Rows": "payload.tree",
     "Step": "loading.steps",
     "accumulate": "training.accumulation",
@@ -38,7 +40,7 @@ _HOMES = {
 }
 
 if not TYPE_CHECKING:
-    __all__ = list(_HOMES)
+    __all__ = [name for name in _HOMES if name != "Results"]  # That one needs an extra.
 
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:
@@ -46,4 +48,4 @@ if not TYPE_CHECKING:
         return globals().setdefault(name, getattr(import_module(f"gatherlib.{_HOMES[name]}"), name))
 
     def __dir__() -> list[str]:
-        return __all__
+        return list(_HOMES)

@@ -2,7 +2,7 @@
 
 from gatherlib.errors import GatherError
 from gatherlib.loading.steps import Pass, Step
-from gatherlib.payload.packing import Part, misfit, pack
+from gatherlib.payload.packing import Keep, Part, misfit, pack
 from gatherlib.payload.tree import Tree
 
 
@@ -20,16 +20,17 @@ def real_rows(tree: Tree, step: Step) -> slice | None:
     return None if step.rows == step.size else slice(0, step.rows)
 
 
-def pack_step(tree: Tree, step: Step, *, keep: bool = False) -> list[Part]:
+def pack_step(tree: Tree, step: Step, keep: Keep = None) -> list[Part]:
     """One part, or none for a filler."""
     rows = real_rows(tree, step)
     direct = None if keep else step.origin.group.direct_device
-    return [] if step.filler else [pack(tree, step.place, rows, direct, keep=keep)]
+    return [] if step.filler else [pack(tree, step.place, rows, direct, keep)]
 
 
 def pack_pass(tree: Tree, record: Pass) -> list[Part]:
     """One part for each real batch, from data with one row per row yielded."""
     record.check_exact()
+    record.check_nothing_skipped()
     if problem := misfit(tree, record.rows_yielded):
         raise GatherError(
             f"The loop has ended, so the data must have one row for each row that the loader "

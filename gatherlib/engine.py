@@ -36,6 +36,8 @@ class Call(NamedTuple):
     dst: int | None = None
     pad_value: Any = None
     timeout: float | None = None
+    layout: Layout = ()
+    """The forms that the result must have, if they are wider than its parts need."""
 
 
 class _Header(NamedTuple):
@@ -76,7 +78,8 @@ def run(group: Group, call: Call, make_parcel: Callable[[], Parcel], if_empty: A
     if not announced:
         return if_empty if receives else None
     layouts = {id(part.layout): part.layout for part in announced}  # Equal ones are one object.
-    forms, rows = _agree(layouts, announced, call.pad_value), count_rows(announced)
+    forms = dict(call.layout) or _agree(layouts, announced, call.pad_value)
+    rows = count_rows(announced)
     _check_size(dense_bytes(forms, rows), headers, call.dst)
     merge = None
     if receives:

@@ -12,9 +12,10 @@ _log = logging.getLogger("gatherlib")
 
 
 class Ledger:
-    def __init__(self, owner: str, loader: Any) -> None:
-        self._owner, self._loader = owner, attribution.checked_loader(loader)
-        self.group = self._loader.group
+    def __init__(self, owner: str, loader: Any, is_resumable: bool = False) -> None:
+        self._owner, self.loader = owner, attribution.checked_loader(loader)
+        self.group = self.loader.group
+        self._is_resumable = is_resumable
         self._record: Pass | None = None
         self._latest_step = -1
         self._real_batches = 0
@@ -23,9 +24,11 @@ class Ledger:
     def admit(self, step: Step | None) -> Step | None:
         """The step that an `add` is for, or None to skip it. Call `enter` once it is kept."""
         if step is None:
-            step = attribution.current_step(attribution.loop_of(self._loader))
+            step = attribution.current_step(attribution.loop_of(self.loader))
         else:
-            attribution.checked_step(step, self._loader)
+            attribution.checked_step(step, self.loader)
+        if self._record is None and not self._is_resumable:
+            step.origin.check_nothing_skipped()
         if self._record not in (None, step.origin):
             raise GatherError(
                 f"This {self._owner} holds an earlier pass over the loader. Make a new one for "
@@ -57,6 +60,8 @@ class Ledger:
     def check_complete(self, partial: bool) -> None:
         record = self._pass()
         record.check_exact()
+        if not self._is_resumable:
+            record.check_nothing_skipped()
         if partial:
             return
         if self._fault:
@@ -75,7 +80,7 @@ class Ledger:
 
     def _pass(self) -> Pass:
         # A rank that had no batch has added nothing, and takes the loader's word.
-        record = self._record or self._loader.latest_pass
+        record = self._record or self.loader.latest_pass
         if record is None:
             raise GatherError("This loader has not been read yet. Make this call after its loop.")
         return record

@@ -51,7 +51,7 @@ def test_ragged_batches_are_padded_or_refused_at_add():
 
     assert_same(collected(numbers(7, 1), tokens, pad_value=0), torch.ones(7, 7).long().tril())
     loader = numbers(30, 1)
-    with refused("differs in shape.*earlier steps.*step 1.*pad_value"):
+    with refused("differs in shape.*earlier batches.*step 1.*pad_value"):
         collected(loader, tokens)
     assert loader.step.number == 1
 

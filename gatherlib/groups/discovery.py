@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from gatherlib import settings
 from gatherlib.errors import GatherError
-from gatherlib.groups import mesh
+from gatherlib.groups import mesh, restarts
 from gatherlib.groups.base import Alone, Group
 from gatherlib.groups.launchers import Launch, current_launch, meeting_point
 from gatherlib.groups.torch_group import TorchGroup, backends_of
@@ -126,7 +126,11 @@ def _join(launch: Launch, backend: Backend | None, timeout: float | None) -> Non
     if not limit and (settings.timeout() or 0) > _GLOO_TIMEOUT:
         limit = timedelta(seconds=settings.timeout() or 0)
     try:
-        dist.init_process_group(backend or default, timeout=limit)
+        store = None
+        if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0":
+            patience = limit or timedelta(seconds=_GLOO_TIMEOUT)
+            store = restarts.fresh_store(launch.rank, launch.size, patience)
+        dist.init_process_group(backend or default, None, limit, launch.size, launch.rank, store)
     except (RuntimeError, ValueError) as error:
         raise GatherError(
             f"Rank {launch.rank} of {launch.size} could not join the job at {':'.join(place)}. "

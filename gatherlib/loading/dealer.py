@@ -84,8 +84,8 @@ class Dealer:
             replayable=replay is not None,
         )
         turns, furthest = self._open(record, deal)
-        if replay and replay.on_start:
-            replay.on_start(record)
+        if replay and replay.on_start and (on_start := replay.on_start()):
+            on_start(record)
         if self.sharded and group.size > 1:
             turns = self._beside_others(turns, record, replay or Replay())
         elif not self.balances:
@@ -145,6 +145,9 @@ class Dealer:
             batches = self.options.recut(batches, record)
         if self.sharded and group.size > 1:
             batches = (b._replace(place=b.place * group.size + group.rank) for b in batches)
+        else:
+            batches = _counted(batches, record)
+        record.stored_batches = len(replay.done)
         if replay.done:
             mine = (lambda place: place % group.size == group.rank) if self.sharded else None
             batches = skipping.without_done(batches, replay.done, mine)
@@ -167,6 +170,8 @@ class Dealer:
         call, drawn = engine.Call(f"starting {record.name}"), None
         if self.shares_data and not self.options.dispatch:
             drawn = _same(engine.share_result(self.group, call, draw), engine.SHARDED_ADVICE)
+        elif deal.replayable and not self.options.dispatch:
+            drawn = engine.confirmed(self.group, call.where, draw)
         drawn = drawn or draw()
         if self.group.peers:
             mine = f"data-parallel rank {self.group.rank}, {drawn}"
@@ -180,6 +185,13 @@ class Dealer:
         else:
             turns = (turn._replace(order=0, round_rows=None) for turn in turns)
         return skipping.after(turns, self._steps_to_skip(replay), replay.order)
+
+
+def _counted(batches: Iterable[Batch], record: Pass) -> Iterator[Batch]:
+    batch = None
+    for batch in batches:
+        yield batch
+    record.batches = batch.place + 1 if batch else 0
 
 
 def _same(draws: list[str], advice: str) -> str:

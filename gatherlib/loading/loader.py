@@ -1,7 +1,7 @@
 """The loader that `prepare` returns."""
 
 import logging
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from typing import Any, Generic, TypeVar
 
@@ -30,7 +30,7 @@ class PreparedLoader(Generic[T]):
             _log.warning("even_batches is set to False: the loader has no batch size to pad to.")
         self.latest_pass: Pass | None = None
         self.latest_loop: loops.Loop | None = None
-        self.next_replay: Callable[[], Replay] | None = None
+        self.next_replay: Replay | None = None
         """Set by whoever takes up an earlier run. It serves one pass."""
 
     @property
@@ -57,6 +57,13 @@ class PreparedLoader(Generic[T]):
         batches = dealer.batch_count()
         if batches is None or dealer.balances:
             raise TypeError("The number of this loader's steps is not known in advance.")
+        replay, loop = self._replay(), self.latest_loop
+        stored = len(replay.done) if replay else 0
+        if loop and not loop.ended:
+            stored = loop.record.stored_batches
+        if stored and self.sharded:
+            raise TypeError("The batches that are left of the other ranks' parts are not known.")
+        batches = max(batches - stored, 0)
         if not dealer.follows_others:
             steps = steps_for(batches, *dealer.seat)
         elif None in dealer.lengths or batches != dealer.lengths[self.group.rank]:
@@ -91,9 +98,13 @@ class PreparedLoader(Generic[T]):
                 yield record.advance(turn), finish(content) if finish else content
         record.end()
 
+    def _replay(self) -> Replay | None:
+        replay = self.next_replay
+        return None if replay and replay.on_start and not replay.on_start() else replay
+
     def _iterate(self, opened_at: int) -> Iterator[T]:
-        make_replay, self.next_replay = self.next_replay, None
-        record, steps = self.start(make_replay() if make_replay else None)
+        replay, self.next_replay = self._replay(), None
+        record, steps = self.start(replay)
         with closing(steps), loops.running(record, opened_at) as loop:
             self.latest_loop = loop
             for step, batch in steps:

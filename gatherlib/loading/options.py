@@ -50,4 +50,5 @@ class Replay:
     """What the last of those steps must have as its `order`."""
     done: Mapping[int, int] = field(default_factory=dict)
     """The fingerprint of each batch that need not be dealt again, by its place."""
-    on_start: Callable[[Pass], None] | None = None
+    on_start: Callable[[], Callable[[Pass], None] | None] | None = None
+    """A weak reference, since a replay lapses with whoever asked for it."""

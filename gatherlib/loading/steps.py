@@ -62,6 +62,10 @@ class Pass:
     """Why the results cannot be those of one process, if they cannot."""
     random_at_start: list[Any] = field(default_factory=list)
     shared_random: SharedRandom | None = None
+    batches: int | None = None
+    """Over all ranks, once that is known."""
+    stored_batches: int = 0
+    """Those that a resumed Collector has, and that are skipped."""
     remainder: int | None = None
     idle_last_round: int | None = None
     order: int = 0
@@ -106,6 +110,14 @@ class Pass:
     def check_exact(self) -> None:
         if self.refusal:
             raise GatherError(self.refusal)
+
+    def check_nothing_skipped(self) -> None:
+        if self.stored_batches:
+            raise GatherError(
+                f"This pass skips {self.stored_batches} batches that a Collector has in its "
+                "folder, so any other result of it would be partial. Add these values to that "
+                "Collector, and reduce them after `gather`."
+            )
 
     def end(self) -> None:
         self.complete = True

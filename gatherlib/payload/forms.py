@@ -1,7 +1,7 @@
 """Describes fields without their contents, and decides whether batches can be joined."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -11,7 +11,8 @@ from gatherlib.errors import GatherError
 from gatherlib.payload import dense
 from gatherlib.payload.tree import Path, show
 
-Kind: TypeAlias = Literal["container", "none", "tensor", "array", "special", "list"]
+Kind: TypeAlias = Literal["container", "none", "tensor", "array", "special", "list", "plain"]
+"""The last three are rebuilt from objects: "plain" is a list in JSON, the others are pickled."""
 
 
 class Form(NamedTuple):
@@ -35,7 +36,7 @@ class Form(NamedTuple):
                 return "None"
             case "container":
                 return self.dtype.rpartition(":")[2]
-            case "list":
+            case "list" | "plain":
                 return f"{self.dtype} of {self.rows} rows" if self.shape else "a single value"
             case "array":
                 return f"NumPy {np.dtype(self.dtype)} of shape {self.shape}"
@@ -71,6 +72,20 @@ def agree(layouts: Sequence[Layout], pad_value: Any, attribute: Attribute) -> di
         if agreed[path].kind == "container":
             _check_keys(path, tables, attribute)
     return agreed
+
+
+def common_layout(layouts: Iterable[Layout], pad_value: Any) -> Layout:
+    """The layout that holds all of `layouts`. It is empty if there is none."""
+    distinct = list(dict.fromkeys(filter(None, layouts)))
+
+    def attribute(texts: list[str]) -> str:
+        return "".join(f"\n  some batches: {text}" for text in list(dict.fromkeys(texts))[:8])
+
+    return tuple(agree(distinct, pad_value, attribute).items()) if distinct else ()
+
+
+def containers_in(layout: Layout) -> list[tuple[Path, str]]:
+    return [(path, form.dtype) for path, form in layout if form.kind == "container"]
 
 
 def classes_in(layout: Layout) -> Iterator[str]:

@@ -10,8 +10,9 @@ import torch
 
 from gatherlib.errors import GatherError
 from gatherlib.groups import Block
-from gatherlib.payload import dense, records, special
+from gatherlib.payload import dense, plain, records, special
 from gatherlib.payload.forms import Form, Layout, pad_for
+from gatherlib.payload.packing import Part
 from gatherlib.payload.tree import Container, Path, Tree, container_named, show, unflatten
 
 
@@ -53,7 +54,7 @@ class Merge:
         device: torch.device | None,
     ) -> None:
         self._forms = forms
-        self._columns: dict[Path, _Dense | _Pickled] = {
+        self._columns: dict[Path, _Dense | _Objects] = {
             path: _COLUMNS[form.kind](form, rows[path], pad_for(path, pad_value), device)
             for path, form in forms.items()
             if form.buffers
@@ -95,6 +96,17 @@ class Merge:
         if isinstance(device, torch.device) and isinstance(value, torch.Tensor):
             return value if value.device == device else value.to(device)
         return value
+
+
+def merge_here(parts: Sequence[Part], layout: Layout, pad_value: Any, template: Tree) -> Any:
+    """Join parts that are at hand, in the forms of `layout`."""
+    announced = [Announced(part.place, 0, part.layout) for part in parts]
+    buffers: list[Any] = [buffer for part in parts for buffer in part.buffers]
+    sizes, rows = [list(map(len, buffers))], count_rows(announced)
+    merge = Merge(announced, sizes, dict(layout), rows, pad_value, None)
+    for target, buffer in zip(merge.targets[0], buffers, strict=True):
+        target[:] = buffer
+    return merge.result(template)
 
 
 def _allocate(size: int, device: torch.device | None) -> Block:
@@ -149,7 +161,7 @@ class _Dense:
         return whole
 
 
-class _Pickled:
+class _Objects:
     """A list of the result, or a special tensor or array."""
 
     def __init__(self, form: Form, rows: int, pad_value: Any, device: torch.device | None) -> None:
@@ -159,7 +171,7 @@ class _Pickled:
 
     def reserve(self, form: Form, sizes: Iterator[int], rank: int) -> list[Block]:
         buffers = _scratch(form, sizes, None)
-        if form.rows or (self._is_empty and form == self._form):
+        if form.rows or (self._is_empty and form[:3] == self._form[:3]):
             self._parts.append((rank, buffers))
         return buffers
 
@@ -167,7 +179,7 @@ class _Pickled:
         parts = []
         for rank, buffers in self._parts:
             self.source = f" of rank {rank}"
-            parts.append(records.load(buffers))
+            parts.append((plain if self._form.kind == "plain" else records).load(buffers))
         self.source = ""
         if self._form.kind == "special":
             return special.join(parts, self._pad_value)
@@ -175,9 +187,10 @@ class _Pickled:
         return tuple(rows) if self._form.dtype == "tuple" else rows
 
 
-_COLUMNS: dict[str, type[_Dense | _Pickled]] = {
+_COLUMNS: dict[str, type[_Dense | _Objects]] = {
     "tensor": _Dense,
     "array": _Dense,
-    "list": _Pickled,
-    "special": _Pickled,
+    "list": _Objects,
+    "plain": _Objects,
+    "special": _Objects,
 }

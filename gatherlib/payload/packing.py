@@ -1,7 +1,7 @@
 """Turns a batch's fields into a layout and buffers, without the rows that are padding."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -9,10 +9,13 @@ from torch import Tensor
 
 from gatherlib.errors import GatherError
 from gatherlib.groups import Block
-from gatherlib.payload import dense, records, special
+from gatherlib.payload import dense, plain, records, special
 from gatherlib.payload.forms import Form, Layout
 from gatherlib.payload.tree import Container, Path, Tree, flatten, show, unflatten
 
+Keep: TypeAlias = Literal["memory", "disk"] | None
+
+_PIECE_BYTES = 32 << 20
 _NONE = Form("none")
 _CPU = torch.device("cpu")
 
@@ -23,6 +26,10 @@ class Part(NamedTuple):
     place: int
     layout: Layout
     buffers: list[Block]
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.buffers))
 
 
 class Parcel(NamedTuple):
@@ -38,17 +45,19 @@ def pack(
     place: int,
     rows: slice | None = None,
     direct: torch.device | None = None,
-    *,
-    keep: bool = False,
+    keep: Keep = None,
 ) -> Part:
     """Pack the given rows of each field, or all.
 
-    Tensors on the device `direct` stay there. With `keep`, everything is copied to the CPU.
+    Tensors on the device `direct` stay there. With `keep`, everything is copied to the CPU,
+    and for the disk nothing is pickled.
     """
     layout = []
     buffers: list[Any] = []
     for path, node in tree.items():
         try:
+            if keep == "disk" and path and type(path[-1]) not in (str, int):
+                raise plain.unstorable(f"a key of type {type(path[-1]).__name__}")
             form, own = _pack_node(node, rows, direct, keep)
         except Exception as error:  # Pickling runs the user's code, which may raise anything.
             advice = " Gather tensors, arrays, or objects that can be pickled."
@@ -57,6 +66,20 @@ def pack(
         layout.append((path, form))
         buffers += own
     return Part(place, tuple(layout), [bytearray(b) for b in buffers] if keep else buffers)
+
+
+def in_pieces(sizes: dict[int, int]) -> Iterator[list[int]]:
+    """Cut the places of a pass, given with their sizes, into runs that are easy to hold."""
+    places: list[int] = []
+    held = 0
+    for place in sorted(sizes):
+        if places and held + sizes[place] > _PIECE_BYTES:
+            yield places
+            places, held = [], 0
+        places.append(place)
+        held += sizes[place]
+    if places:
+        yield places
 
 
 def template_of(tree: Tree, *, on_cpu: bool = False) -> Tree:
@@ -112,7 +135,7 @@ def misfit(tree: Tree, samples: int | None, *, scalars: bool = False) -> str | N
 
 
 def _pack_node(
-    node: Any, rows: slice | None, direct: torch.device | None, to_cpu: bool
+    node: Any, rows: slice | None, direct: torch.device | None, keep: Keep
 ) -> tuple[Form, Sequence[Block]]:
     if isinstance(node, Container):
         return Form("container", node.name), ()
@@ -127,12 +150,12 @@ def _pack_node(
         is_rows = isinstance(node, (list, tuple))
         items = list(node if rows is None else node[rows]) if is_rows else [node]
         sequence = "tuple" if isinstance(node, tuple) else "list"
-        return _pickled(Form("list", sequence, (len(items),) if is_rows else ()), items, to_cpu)
+        return _as_objects(Form("list", sequence, (len(items),) if is_rows else ()), items, keep)
     if not dense.is_dense(node):
         label, shape = special.describe(node)
         if rows is not None:
             shape = (rows.stop - rows.start, *shape[1:])
-        return _pickled(Form("special", label, shape), special.lower(node, rows), to_cpu)
+        return _as_objects(Form("special", label, shape), special.lower(node, rows), keep)
     if rows is not None:
         node = node[rows]
     if not isinstance(node, Tensor):
@@ -142,6 +165,11 @@ def _pack_node(
     return form, [dense.to_flat_tensor(node) if stays else dense.to_bytes(node)]
 
 
-def _pickled(form: Form, value: Any, to_cpu: bool) -> tuple[Form, Sequence[Block]]:
-    buffers, classes = records.dump(value, to_cpu=to_cpu)
+def _as_objects(form: Form, value: Any, keep: Keep) -> tuple[Form, Sequence[Block]]:
+    if keep == "disk":
+        if form.kind == "special":
+            raise plain.unstorable(f"a {form.dtype}")
+        stored = plain.dump(value)
+        return Form("plain", form.dtype, form.shape, len(stored)), stored
+    buffers, classes = records.dump(value, to_cpu=bool(keep))
     return Form(*form[:3], len(buffers), False, tuple(sorted(classes))), buffers

@@ -2,7 +2,8 @@
 
 import dataclasses
 import pkgutil
-from collections import defaultdict
+import sys
+from collections import UserDict, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeAlias
@@ -76,6 +77,28 @@ def container_named(name: str) -> Container:
             f"This rank had no batch, and cannot import {name} to build the result. "
             "Define that class at the top level of a module."
         ) from error
+
+
+def known_containers(names: Iterable[tuple[Path, str]]) -> Tree:
+    """Containers for class names from a file, which must not make us import or call anything.
+
+    A class is used if it is loaded and is plainly a container. The others become dicts or tuples.
+    """
+    tree: Tree = {}
+    for path, name in names:
+        module, _, qualified = name.partition(":")
+        cls: Any = sys.modules.get(module)
+        for attribute in qualified.split("."):
+            cls = getattr(cls, "__dict__", {}).get(attribute)
+        is_container = isinstance(cls, type) and (
+            issubclass(cls, (dict, list, tuple, UserDict)) or dataclasses.is_dataclass(cls)
+        )
+        tree[path] = Container(name, _container(cls).build if is_container else _dict_or_tuple)
+    return tree
+
+
+def _dict_or_tuple(items: dict[Any, Any]) -> Any:
+    return tuple(items.values()) if list(items) == list(range(len(items))) else items
 
 
 def _visit(value: Any, path: Path, samples: int | None, tree: Tree) -> None:

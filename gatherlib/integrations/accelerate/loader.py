@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import accelerate
@@ -59,7 +59,7 @@ class ExactLoader:
         prepared, saved, self._position = self.prepared, self._position, None
         self.set_epoch(self.iteration)
         if self.use_stateful_dataloader and not prepared.next_replay:
-            prepared.next_replay = partial(position.replay_of, saved, prepared) if saved else Replay
+            prepared.next_replay = position.replay_of(saved, prepared) if saved else Replay()
         self.end_of_dataloader = False
         self.gradient_state._add_dataloader(self)
         try:

@@ -1,0 +1,67 @@
+"""`Results`: reads a Collector's folder in one plain process."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from gatherlib.errors import GatherError
+from gatherlib.payload import plain
+from gatherlib.payload.forms import common_layout, containers_in
+from gatherlib.payload.merge import merge_here
+from gatherlib.payload.packing import in_pieces
+from gatherlib.payload.tree import Container, Tree, known_containers
+from gatherlib.storage import folder as folders
+from gatherlib.storage import parquet, pieces
+
+
+class Results:
+    """A stored pass. Iterate over it for pieces of about 32 MB, in the order of one process.
+
+    Args:
+        paths: The Collector's folder, or copies of each host's if they shared none.
+        partial: Accept a pass that is not complete.
+    """
+
+    def __init__(self, *paths: str | os.PathLike[str], partial: bool = False) -> None:
+        places = [Path(path).expanduser() for path in paths]
+        manifests = [folders.read_manifest(place) for place in places]
+        if len({manifest.run for manifest in manifests}) != 1:
+            raise GatherError("`Results` needs one folder, or several that are of one run.")
+        self.key = manifests[0].key
+        (self._pad_value,) = plain.load([bytearray(manifests[0].pad_value.encode())])
+        files = [file for place in places for file in pieces.pieces_in(place)]
+        self._entries = {entry.place: entry for file in files for entry in pieces.entries_of(file)}
+        lengths = {folders.read_length(place, manifests[0].run) for place in places} - {None}
+        if not partial and lengths != {len(self._entries)}:
+            whole = f" of {lengths.pop()}" if lengths else ", of a pass that has not finished"
+            raise GatherError(
+                f"The folder holds {len(self._entries)} batches{whole}. Finish the run, add the "
+                "other hosts' folders, or pass `partial=True`."
+            )
+        layouts = {entry.layout: None for entry in self._entries.values()}
+        self._layout = common_layout(layouts, self._pad_value)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._pieces(known_containers(containers_in(self._layout)))
+
+    def read(self) -> Any:
+        """The whole pass, as `Collector.gather` gives it."""
+        template = known_containers(containers_in(self._layout))
+        return self._load(sorted(self._entries), pieces.Reader(), template) if self._entries else []
+
+    def to_parquet(
+        self, path: str | os.PathLike[str], columns: Sequence[str] | None = None
+    ) -> None:
+        """Write a table with a column for each field, or for those in `columns`."""
+        flat = {p: Container(name, parquet.Fields.of) for p, name in containers_in(self._layout)}
+        parquet.export(lambda: self._pieces(flat), Path(path).expanduser(), columns)
+
+    def _pieces(self, template: Tree) -> Iterator[Any]:
+        reader = pieces.Reader()
+        for places in in_pieces({place: entry.size for place, entry in self._entries.items()}):
+            yield self._load(places, reader, template)
+
+    def _load(self, places: list[int], reader: pieces.Reader, template: Tree) -> Any:
+        parts = reader.load(self._entries[place] for place in places)
+        return merge_here(parts, self._layout, self._pad_value, template)

@@ -1,0 +1,95 @@
+"""Before a run: what do the ranks' folders hold, and is it of this evaluation?
+
+The ranks may see one folder, or one on each host. Nothing here changes a folder.
+"""
+
+import logging
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+from gatherlib import engine
+from gatherlib.errors import GatherError
+from gatherlib.groups import Group
+from gatherlib.storage import folder as folders
+from gatherlib.storage import pieces
+from gatherlib.storage.folder import Manifest
+from gatherlib.storage.pieces import Entry
+
+_log = logging.getLogger("gatherlib")
+
+
+class Stored(NamedTuple):
+    entries: list[Entry]
+    """The batches that this rank answers for."""
+    done: dict[int, int]
+    """The fingerprint of each batch that any rank has, by its place."""
+    damaged: list[Path]
+
+
+def find_run(
+    group: Group, folder: Path, key: str | None, loader: str
+) -> tuple[Manifest | None, list[Path]]:
+    """The stored run, if there is one, and this rank's share of its pieces."""
+
+    def look() -> tuple[Manifest | None, list[str]]:
+        folders.check_unlocked(folder)
+        names = [file.name for file in pieces.pieces_in(folder)]
+        manifest = folders.read_manifest(folder) if names else None
+        if manifest:
+            _check(manifest, folder, key, loader)
+        return manifest, names
+
+    call = engine.Call(f"opening a Collector's folder with resume={key!r}")
+    views = engine.share_result(group, call, look)
+    runs = {manifest.run: manifest for manifest, _ in views if manifest}
+    if len(runs) > 1:
+        raise GatherError(f"The hosts hold different runs in {folder}. Use a new folder.")
+    # Each piece goes to the rank that has the fewest so far, of those that see it.
+    seen_by: dict[str, list[int]] = {}
+    for rank, (_, names) in enumerate(views):
+        for name in names:
+            seen_by.setdefault(name, []).append(rank)
+    load: Counter[int] = Counter()
+    mine = []
+    for name, ranks in seen_by.items():
+        owner = min(ranks, key=load.__getitem__)
+        load[owner] += 1
+        if owner == group.rank:
+            mine.append(folder / name)
+    return next(iter(runs.values()), None), mine
+
+
+def read_stored(group: Group, files: list[Path]) -> Stored:
+    entries: list[Entry] = []
+    damaged = []
+
+    def verify() -> dict[int, int]:
+        for file in files:
+            try:
+                entries.extend(pieces.entries_of(file))
+            except pieces.Damaged:
+                _log.warning("%s is damaged. Its batches will be computed again.", file)
+                damaged.append(file)
+        return {entry.place: entry.fingerprint for entry in entries}
+
+    held = engine.share_result(group, engine.Call("reading a Collector's folder"), verify)
+    # A host that missed a run may hold a batch that was then computed again elsewhere.
+    taken = {place for earlier in held[: group.rank] for place in earlier}
+    mine = {entry.place: entry for entry in entries if entry.place not in taken}
+    done = {place: mark for marks in reversed(held) for place, mark in marks.items()}
+    return Stored(list(mine.values()), done, damaged)
+
+
+def _check(manifest: Manifest, folder: Path, key: str | None, loader: str) -> None:
+    if key is None or manifest.key != key:
+        way_out = f"pass resume={manifest.key!r} to go on with them, or " if manifest.key else ""
+        raise GatherError(
+            f"{folder} holds results with the key {manifest.key!r}, and this run has {key!r}. So "
+            f"that old predictions do not pass for new ones, {way_out}use another folder."
+        )
+    if manifest.loader != loader:
+        raise GatherError(
+            f"{folder} holds results of other batches: for {manifest.loader}, and this is "
+            f"{loader}. Use the same loader, or another folder."
+        )

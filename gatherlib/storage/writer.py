@@ -1,0 +1,98 @@
+"""Writes pieces in the background, and holds the loop back only if the disk cannot keep up."""
+
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from gatherlib.errors import GatherError
+from gatherlib.payload.packing import Part
+from gatherlib.storage import pieces
+from gatherlib.storage.pieces import Entry
+
+_PIECE_BYTES = 16 << 20
+_WAITING_BYTES = 64 << 20
+_BYTES_PER_BATCH = 1024  # What a batch costs in memory beside its data
+_DELAY_SECONDS = 1.0
+
+
+class Writer:
+    """`before_writing` runs in the background before each piece."""
+
+    def __init__(self, folder: Path, before_writing: Callable[[], None]) -> None:
+        self.entries: list[Entry] = []
+        self._folder, self._before_writing = folder, before_writing
+        self._changed = threading.Condition()
+        self._waiting: list[tuple[Part, int]] = []
+        self._bytes = 0
+        self._due = 0.0
+        self._is_flushing = False
+        self._thread: threading.Thread | None = None
+        self._error: Exception | None = None
+
+    def put(self, part: Part, fingerprint: int) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._bytes < _WAITING_BYTES or self._error)
+            self._raise_error()
+            if not self._waiting:
+                self._due = time.monotonic() + _DELAY_SECONDS
+            self._waiting.append((part, fingerprint))
+            self._bytes += part.size + _BYTES_PER_BATCH
+            self._start()
+            if self._bytes >= _PIECE_BYTES:
+                self._changed.notify_all()
+
+    def flush(self) -> None:
+        """Write all that waits. After a failure, this tries again."""
+        with self._changed:
+            self._is_flushing, self._error = True, None
+            if self._waiting:
+                self._start()
+            self._changed.notify_all()
+            thread = self._thread
+        if thread and thread is not threading.current_thread():
+            thread.join()
+        self._is_flushing = False
+        self._raise_error()
+
+    def _start(self) -> None:
+        # The thread lives only while something waits. It is no daemon, so an exit waits for it.
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._run, name="gatherlib writer")
+            self._thread.start()
+
+    def _run(self) -> None:
+        while batches := self._next_piece():
+            try:
+                self._before_writing()
+                self.entries += pieces.write(self._folder, batches)
+            except Exception as error:  # Raised in the user's thread, by `put` or `flush`
+                self._error = error
+            with self._changed:
+                if not self._error:
+                    del self._waiting[: len(batches)]
+                    self._bytes -= sum(part.size + _BYTES_PER_BATCH for part, _ in batches)
+                self._changed.notify_all()
+
+    def _next_piece(self) -> list[tuple[Part, int]]:
+        with self._changed:
+            if self._error or not self._waiting:
+                self._thread = None
+                return []
+            self._changed.wait_for(
+                lambda: self._is_flushing or self._bytes >= _PIECE_BYTES,
+                self._due - time.monotonic(),
+            )
+            count = size = 0
+            while count < len(self._waiting) and size < _PIECE_BYTES:
+                count, size = count + 1, size + self._waiting[count][0].size + _BYTES_PER_BATCH
+            if count == len(self._waiting):
+                self._due = time.monotonic() + _DELAY_SECONDS
+            return self._waiting[:count]
+
+    def _raise_error(self) -> None:
+        if self._error:
+            raise GatherError(
+                f"Results cannot be written to {self._folder}: {self._error}. What was written is "
+                "kept. Make room, and run again with the same `resume=` to go on from there."
+            ) from self._error

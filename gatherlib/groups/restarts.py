@@ -8,7 +8,9 @@ import uuid
 from datetime import timedelta
 from typing import Any
 
-import torch.distributed as dist
+import torch.distributed
+
+dist: Any = torch.distributed  # Its stubs leave out the stores.
 
 _POLL_SECONDS = 0.01
 

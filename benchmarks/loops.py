@@ -50,23 +50,26 @@ def stream(job):
 @case("One rank's indices: 10 million shuffled samples, 512 ranks", rounds=3, alone=4)
 def indices(job):
     samples = range(10_000_000)
-    generator = torch.Generator()
-    sampler = BatchSampler(RandomSampler(samples, generator=generator), 32, drop_last=True)
+    sampler = BatchSampler(RandomSampler(samples), 32, drop_last=True)
     loader = DataLoader(samples, batch_sampler=sampler, collate_fn=list)
     world = gatherlib.init()
 
     def ours():
         dealer = Dealer(loader, world, Options())
         dealer.seat = (7, 512, True)
-        return [turn.batch.content for turn in dealer.start(dealer, None)[1]][:610]
+        return [batch for _, batch in dealer.start(dealer, None)[1]][:610]
+
+    def theirs():
+        torch.empty((), dtype=torch.int64).random_()  # The seed that a DataLoader draws first
+        return list(BatchSamplerShard(sampler, 512, 7))
 
     def contender(draw):
-        return lambda clock: (generator.manual_seed(0), clock.call(draw))[1]
+        return lambda clock: (torch.manual_seed(0), clock.call(draw))[1]
 
     return {
         "gatherlib": contender(ours),
-        "BatchSamplerShard": contender(lambda: list(BatchSamplerShard(sampler, 512, 7))),
-        FLOOR: contender(lambda: torch.randperm(len(samples))),
+        "BatchSamplerShard": contender(theirs),
+        FLOOR: contender(lambda: torch.randperm(len(samples), dtype=torch.int32)),
     }
 
 

@@ -16,6 +16,8 @@ _NAME_THE_STEP = "keep `loader.step` with each batch as it is yielded, and pass 
 
 
 def checked_loader(loader: Any) -> PreparedLoader[Any]:
+    if type(loader) is PreparedLoader:
+        return loader
     loader = getattr(loader, "prepared", loader)  # An integration's loader holds one.
     if not isinstance(loader, PreparedLoader):
         raise GatherError(
@@ -141,5 +143,5 @@ def _treatment(loop: Loop) -> list[tuple[Any, ...]]:
     if record.group.size == 1 and not record.has_padding:
         return []
     if loop.ended or step is None:
-        return [(*run[:3], run.steps) for run in record.runs]
+        return [(run.real, run.size, run.filler, run.steps) for run in record.runs]
     return [(step.rows, step.size, step.filler, 1)]

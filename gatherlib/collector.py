@@ -49,7 +49,7 @@ class Collector:
         self._group, self._pad_value = self._ledger.group, pad_value
         self._template: Tree = {}
         self._common_layout: Layout = ()
-        self._latest_layout: Layout = ()
+        self._layouts: dict[Layout, Layout] = {}
         self._parts: list[Part] = []
         self._shelf: Shelf | None = None
         if folder is not None:
@@ -74,9 +74,8 @@ class Collector:
             )
         tree = flatten(data, step.size)
         for part in batches.pack_step(tree, step, "disk" if shelf else "memory"):
-            if part.layout != self._latest_layout:
-                self._admit_layout(part.layout, step)
-            part = Part(part.place, self._latest_layout, part.buffers)  # One layout, held once
+            layout = self._layouts.get(part.layout) or self._admit_layout(part.layout, step)
+            part = Part(part.place, layout, part.buffers)  # Each layout is held once.
             shelf.put(part, step.fingerprint) if shelf else self._parts.append(part)
         if not self._template:
             self._template = template_of(tree, on_cpu=True)
@@ -146,14 +145,15 @@ class Collector:
         )
         return common_layout(layouts, self._pad_value)
 
-    def _admit_layout(self, layout: Layout, step: Step) -> None:
+    def _admit_layout(self, layout: Layout, step: Step) -> Layout:
         """Refuse now, not hours later, a batch that cannot be joined to the earlier ones."""
         forms = agree(
             [self._common_layout or layout, layout],
             self._pad_value,
             lambda texts: f"\n  earlier batches: {texts[0]}\n  step {step.number}: {texts[1]}",
         )
-        self._common_layout, self._latest_layout = tuple(forms.items()), layout
+        self._common_layout = tuple(forms.items())
+        return self._layouts.setdefault(layout, layout)
 
 
 def _loader_of(parts: list[Part]) -> Callable[[Iterable[int]], list[Part]]:

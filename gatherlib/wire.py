@@ -6,6 +6,7 @@ all see that, and send again. Other blocks follow point to point, straight into 
 """
 
 import struct
+from bisect import bisect
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple
@@ -26,6 +27,7 @@ _MARK = 0x67
 
 _INLINE_BYTES = 256 << 10  # A rank with more than this sends its blocks point to point.
 _BUNDLE_BYTES = 2 << 20  # Point to point, smaller blocks travel in bundles of this size.
+_SMALL_BYTES = 64 << 10
 _SPARE_BYTES = 2048
 
 
@@ -67,12 +69,12 @@ class Exchange:
 
     def _share(self, frame: bytearray) -> list[Frame]:
         recent = self._group.memory.frame_sizes
-        capacity = max(recent) * 5 // 4 + _SPARE_BYTES
+        capacity = _usual(recent) * 5 // 4 + _SPARE_BYTES
         while True:
             padded = frame[:capacity] if len(frame) > capacity else frame.ljust(capacity, b"\0")
             need, frames = decode(self._group.all_gather(padded, self._timeout), self._group.size)
             if frames:
-                # The header of a long pass can be huge. Later calls should not pay for it.
+                # The header of a long pass can be huge, and later calls should not pay for it.
                 recent.append(min(need, 2 * _INLINE_BYTES))
                 return frames
             capacity = need
@@ -102,6 +104,14 @@ class Exchange:
             for _, bundle, landing in arrivals:
                 if len(bundle) > 1:
                     _scatter(landing, bundle)
+
+
+def _usual(needs: Iterable[int]) -> int:
+    """Room for every small frame, and for larger ones if they are a quarter of all."""
+    ordered = sorted(needs)
+    if ordered[-1] <= _SMALL_BYTES:
+        return ordered[-1]
+    return max(ordered[len(ordered) * 3 // 4], ordered[max(bisect(ordered, _SMALL_BYTES) - 1, 0)])
 
 
 def encode(header: bytes, inline: Sequence[Any], uses_device: bool) -> bytearray:
@@ -147,13 +157,15 @@ def _bundles(blocks: Iterable[Any], limit: int, largest: int) -> Iterator[list[A
     bundle: list[Any] = []
     size = 0
     for block in blocks:
-        for start in range(0, len(block), largest):
-            piece = block if len(block) <= largest else _view(block)[start : start + largest]
-            if bundle and size + len(piece) > limit:
-                yield bundle
-                bundle, size = [], 0
-            bundle.append(piece)
-            size += len(piece)
+        length = len(block)
+        if size + length > limit and bundle:
+            yield bundle
+            bundle, size = [], 0
+        if length > largest:
+            yield from ([_view(block)[at : at + largest]] for at in range(0, length, largest))
+        elif length:
+            bundle.append(block)
+            size += length
     if bundle:
         yield bundle
 

@@ -23,7 +23,7 @@ class Memory:
     """What a group's ranks all remember of earlier calls, and so need not agree on again."""
 
     frame_sizes: deque[int] = field(default_factory=lambda: deque([0], maxlen=32))
-    classes: set[tuple[str, int | None]] = field(default_factory=set)
+    classes: set[tuple[frozenset[str], int | None]] = field(default_factory=set)
     """The classes that have been rebuilt without a fault, each with the `dst` of that call."""
     failure: str | None = None
 

@@ -10,12 +10,13 @@ from typing import Any
 from gatherlib import engine
 from gatherlib.errors import GatherError, by_rank
 from gatherlib.groups import Group
+from gatherlib.headers import SHARDED_ADVICE
 from gatherlib.loading import balancing, dealing, randomness, samplers, skipping
 from gatherlib.loading.dealing import Batch, Turn
 from gatherlib.loading.indexed import Indexed
 from gatherlib.loading.options import Options, Replay
 from gatherlib.loading.sharded import in_lockstep
-from gatherlib.loading.source import Deal, Drawing, Opened, Source
+from gatherlib.loading.source import Deal, Drawing, Loaded, Opened, Source
 from gatherlib.loading.steps import Pass
 from gatherlib.loading.streamed import Streamed, is_plain
 
@@ -71,7 +72,7 @@ class Dealer:
         with self.unsplit():
             return self._source.remainder(Deal(partial(self._deal, scratch, Replay())))
 
-    def start(self, owner: object, replay: Replay | None) -> tuple[Pass, Iterator[Turn]]:
+    def start(self, owner: object, replay: Replay | None) -> tuple[Pass, Iterator[Loaded]]:
         group, options = self.group, self.options
         record = Pass(weakref.ref(owner), group, "", self.even_batches, options.even_steps)
         record.in_lockstep = (options.even_steps or group.size == 1) and not options.balance
@@ -145,13 +146,13 @@ class Dealer:
             batches = self.options.recut(batches, record)
         if self.sharded and group.size > 1:
             batches = (b._replace(place=b.place * group.size + group.rank) for b in batches)
-        else:
-            batches = _counted(batches, record)
         record.stored_batches = len(replay.done)
         if replay.done:
             mine = (lambda place: place % group.size == group.rank) if self.sharded else None
             batches = skipping.without_done(batches, replay.done, mine)
         turns = dealing.deal(batches, *self.seat)
+        if replay.on_start and not self.sharded:  # A folder notes how long its pass is.
+            turns = _counted(turns, self.seat[1], record)
         steps = 0 if self.sharded and group.size > 1 else self._steps_to_skip(replay)
         return skipping.after(turns, steps, replay.order) if steps else turns
 
@@ -169,7 +170,7 @@ class Dealer:
         # Through the engine, a failure to draw reaches every rank.
         call, drawn = engine.Call(f"starting {record.name}"), None
         if self.shares_data and not self.options.dispatch:
-            drawn = _same(engine.share_result(self.group, call, draw), engine.SHARDED_ADVICE)
+            drawn = _same(engine.share_result(self.group, call, draw), SHARDED_ADVICE)
         elif deal.replayable and not self.options.dispatch:
             drawn = engine.confirmed(self.group, call.where, draw)
         drawn = drawn or draw()
@@ -179,19 +180,25 @@ class Dealer:
             _same(engine.share(self.group.peers, "starting a pass", mine), advice)
         return opened[0]
 
-    def _beside_others(self, turns: Iterator[Turn], record: Pass, replay: Replay) -> Iterator[Turn]:
+    def _beside_others(
+        self, loaded: Iterator[Loaded], record: Pass, replay: Replay
+    ) -> Iterator[Loaded]:
+        # Each rank has its own batches, so there is no order to compare.
+        turns: Iterator[Turn] = (
+            turn._replace(batch=turn.batch._replace(content=batch), order=0, round_rows=None)
+            for turn, batch in loaded
+        )
         if self.follows_others:
             turns = in_lockstep(turns, self.group, record.name)
-        else:
-            turns = (turn._replace(order=0, round_rows=None) for turn in turns)
-        return skipping.after(turns, self._steps_to_skip(replay), replay.order)
+        for turn in skipping.after(turns, self._steps_to_skip(replay), replay.order):
+            yield turn, turn.batch.content
 
 
-def _counted(batches: Iterable[Batch], record: Pass) -> Iterator[Batch]:
-    batch = None
-    for batch in batches:
-        yield batch
-    record.batches = batch.place + 1 if batch else 0
+def _counted(turns: Iterable[Turn], ranks: int, record: Pass) -> Iterator[Turn]:
+    for turn in turns:
+        if turn.last:
+            record.batches = record.stored_batches + turn.number * ranks + turn.round_batches
+        yield turn
 
 
 def _same(draws: list[str], advice: str) -> str:

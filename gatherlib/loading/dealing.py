@@ -2,8 +2,9 @@
 
 import struct
 import zlib
-from collections.abc import Iterable, Iterator
-from itertools import count, islice
+from array import array
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from typing import Any, NamedTuple
 
 _FINGERPRINT = struct.Struct("<I?")
@@ -39,6 +40,16 @@ class Turn(NamedTuple):
     """A fingerprint of all batches up to the end of this round, and of whether more follow."""
 
 
+class Round(NamedTuple):
+    """Up to one batch for each rank."""
+
+    batch: Callable[[int], Batch]
+    batches: int
+    rows: int
+    fingerprint: int
+    last: bool
+
+
 def deal(batches: Iterable[Batch], rank: int, ranks: int, fillers: bool = True) -> Iterator[Turn]:
     """Take turns. A rank left without a batch repeats the first of the round, as a filler.
 
@@ -46,21 +57,25 @@ def deal(batches: Iterable[Batch], rank: int, ranks: int, fillers: bool = True) 
     >>> [(turn.batch.content, turn.filler) for turn in deal(batches, rank=1, ranks=2)]
     [('b', False), ('c', True)]
     """
+    # Some sources can make a round without making the other ranks' batches.
+    rounds = batches.rounds(ranks) if hasattr(batches, "rounds") else _rounds(batches, ranks)
+    order = 0
+    for number, (batch, count, rows, fingerprint, last) in enumerate(rounds):
+        order = zlib.crc32(_FINGERPRINT.pack(fingerprint, last), order)
+        mine = batch(rank if rank < count else 0)
+        filler = rank >= count or mine.filler
+        yield Turn(number, mine, filler, filler and not fillers, last, count, rows, order)
+
+
+def _rounds(batches: Iterable[Batch], ranks: int) -> Iterator[Round]:
     batches = iter(batches)
     upcoming = list(islice(batches, 1))
-    order = 0
-    for number in count():
-        if not upcoming:
-            return
+    while upcoming:
         dealt = upcoming + list(islice(batches, ranks - 1))
         upcoming = list(islice(batches, 1)) if len(dealt) == ranks else []
-        last, rows = not upcoming, 0
-        for batch in dealt:
-            order = zlib.crc32(_FINGERPRINT.pack(batch.fingerprint, last), order)
-            rows += samples_in(batch.rows)
-        mine = dealt[rank if rank < len(dealt) else 0]
-        filler = rank >= len(dealt) or mine.filler
-        yield Turn(number, mine, filler, filler and not fillers, last, len(dealt), rows, order)
+        rows = sum([samples_in(batch.rows) for batch in dealt])
+        fingerprint = zlib.crc32(array("I", [batch.fingerprint for batch in dealt]))
+        yield Round(dealt.__getitem__, len(dealt), rows, fingerprint, not upcoming)
 
 
 def remainder_from(furthest: Turn | None) -> int | None:

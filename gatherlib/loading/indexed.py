@@ -12,7 +12,8 @@ from torch.utils.data import DataLoader
 from gatherlib.errors import GatherError
 from gatherlib.loading import fingerprint, samplers
 from gatherlib.loading.dealing import Batch, Turn, padded, remainder_from
-from gatherlib.loading.source import Deal, Drawing, Opened, variant
+from gatherlib.loading.shuffles import ArrayBatches
+from gatherlib.loading.source import Deal, Drawing, Loaded, Opened, variant
 
 # How far to draw ahead, in samples. Most passes are drawn whole, but a sampler may be endless.
 _AHEAD_WITH_LENGTH = 1 << 22
@@ -45,7 +46,9 @@ class Indexed:
         generator = self._loader.generator or torch.default_generator
         before = generator.get_state()
         with deal.drawing():
-            turns = deal.turns(self._batches(self._start_sampler(deal.replayable)))
+            turns = deal.turns(
+                self._batches_of(self._sampler, self._start_sampler(deal.replayable))
+            )
             ahead = _draw_ahead(turns, self._sampler)
         after = generator.get_state()
         furthest = ahead[-1] if ahead else None
@@ -68,7 +71,7 @@ class Indexed:
         if not samplers.has_length(self._sampler):
             return None
         with samplers.rehearsal(self._sampler, self._loader.dataset) as sampler:
-            ahead = _draw_ahead(deal.turns(self._batches(sampler)), sampler)
+            ahead = _draw_ahead(deal.turns(self._batches_of(sampler, sampler)), sampler)
         return remainder_from(ahead[-1] if ahead else None)
 
     def _start_sampler(self, as_if_new: bool) -> Iterator[Any]:
@@ -87,6 +90,13 @@ class Indexed:
         if inner.persistent_workers:
             self._persistent = inner
         return inner
+
+    def _batches_of(self, sampler: Any, indices: Iterable[Any]) -> Iterable[Batch]:
+        return (
+            ArrayBatches(sampler, self.pad_to)
+            if ArrayBatches.fits(sampler)
+            else self._batches(indices)
+        )
 
     def _batches(self, indices: Iterable[Any]) -> Iterator[Batch]:
         for place, index in enumerate(indices):
@@ -108,16 +118,16 @@ class Indexed:
                 with drawing():
                     ahead = _draw_ahead(turns, self._sampler)
 
-    def _loaded(self, turns: Iterator[Turn], batches: Iterator[Any], number: int) -> Iterator[Turn]:
+    def _loaded(
+        self, turns: Iterator[Turn], batches: Iterator[Any], number: int
+    ) -> Iterator[Loaded]:
         for turn in turns:
             if self._persistent is not None and number != self._passes:
                 raise GatherError(
                     "A later pass has taken over this loader's persistent workers. To run two "
                     "passes at once, prepare the loader twice."
                 )
-            if not turn.idle:
-                turn = turn._replace(batch=turn.batch._replace(content=_next_batch(batches)))
-            yield turn
+            yield turn, None if turn.idle else _next_batch(batches)
 
 
 def _next_batch(batches: Iterator[Any]) -> Any:

@@ -9,8 +9,9 @@ from gatherlib.errors import GatherError
 from gatherlib.groups import Group
 from gatherlib.loading import loops
 from gatherlib.loading.dealer import Dealer
-from gatherlib.loading.dealing import Turn, steps_for
+from gatherlib.loading.dealing import steps_for
 from gatherlib.loading.options import Options, Replay
+from gatherlib.loading.source import Loaded
 from gatherlib.loading.steps import Pass, Step
 
 T = TypeVar("T")
@@ -89,13 +90,14 @@ class PreparedLoader(Generic[T]):
         self.latest_pass = record
         return record, self._steps(record, turns)
 
-    def _steps(self, record: Pass, turns: Iterator[Turn]) -> Generator[tuple[Step, T], None, None]:
+    def _steps(
+        self, record: Pass, turns: Iterator[Loaded]
+    ) -> Generator[tuple[Step, T], None, None]:
         finish = self.options.finish
-        for turn in turns:
+        for turn, batch in turns:
             record.note(turn)
             if not turn.idle:
-                content = turn.batch.content
-                yield record.advance(turn), finish(content) if finish else content
+                yield record.advance(turn), finish(batch) if finish else batch
         record.end()
 
     def _replay(self) -> Replay | None:

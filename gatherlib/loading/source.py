@@ -12,6 +12,9 @@ from gatherlib.loading.dealing import Batch, Turn
 Drawing: TypeAlias = Callable[[], AbstractContextManager[None]]
 """In this context, the user's samplers and streams behave as they would in one process."""
 
+Loaded: TypeAlias = tuple[Turn, Any]
+"""A turn, and its batch as the loader gives it."""
+
 
 class Deal(NamedTuple):
     """How one pass is dealt."""
@@ -27,8 +30,7 @@ class Deal(NamedTuple):
 
 
 class Opened(NamedTuple):
-    turns: Iterator[Turn]
-    """With the loaded batch as each turn's content."""
+    turns: Iterator[Loaded]
     furthest: Turn | None
     """The furthest turn that has been drawn so far. None if there is no batch."""
 

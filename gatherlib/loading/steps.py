@@ -11,8 +11,7 @@ from gatherlib.loading.dealing import Turn, samples_in
 from gatherlib.loading.randomness import SharedRandom
 
 
-@dataclass(frozen=True, slots=True)
-class Step:
+class Step(NamedTuple):
     """The batch that a prepared loader has yielded to this rank."""
 
     number: int
@@ -27,9 +26,12 @@ class Step:
     """Whether the batch is a repeat, whose output is dropped."""
     last: bool
     """Whether this is the last round of the pass."""
-    order: int = field(repr=False, compare=False)
-    fingerprint: int = field(repr=False, compare=False)
-    origin: "Pass" = field(repr=False, compare=False)
+    order: int
+    fingerprint: int
+    origin: "Pass"
+
+    def __repr__(self) -> str:
+        return f"Step({', '.join(map('{}={}'.format, self._fields, self[:6]))})"
 
     @property
     def is_own_last(self) -> bool:
@@ -37,7 +39,8 @@ class Step:
         return self.last or self.number + 1 == self.origin.idle_last_round
 
 
-class Run(NamedTuple):
+@dataclass(slots=True)
+class Run:
     """Steps in a row that are alike, so that the record of a long pass stays small."""
 
     real: int
@@ -97,15 +100,19 @@ class Pass:
         return step
 
     def include(self, step: Step, place: int) -> None:
+        _, _, rows, size, filler, *_ = step
         self.steps += 1
-        self.real_batches += not step.filler
-        self.has_padding |= step.filler or step.rows != step.size
-        shape = (samples_in(step.rows), samples_in(step.size), step.filler)
-        run = self.runs[-1] if self.runs else None
-        if run and run[:3] == shape and place == run.first_place + run.steps * self.group.size:
-            self.runs[-1] = Run(*shape, run.first_place, run.steps + 1)
-        else:
-            self.runs.append(Run(*shape, place, 1))
+        self.real_batches += not filler
+        self.has_padding |= filler or rows != size
+        if size is None:
+            rows, size = samples_in(rows), 1
+        if self.runs:
+            run = self.runs[-1]
+            is_next = place == run.first_place + run.steps * self.group.size
+            if is_next and run.real == rows and run.size == size and run.filler == filler:
+                run.steps += 1
+                return
+        self.runs.append(Run(rows or 0, size, filler, place, 1))
 
     def check_exact(self) -> None:
         if self.refusal:

@@ -59,7 +59,8 @@ class Streamed:
             return Opened(iter(()), None)
         furthest = first._replace(batch=first.batch._replace(content=None))
         # iter([...]) lets go of the first batch once it has been yielded.
-        return Opened(deal.claim(chain(iter([first]), iter(next_turn, None))), furthest)
+        claimed = deal.claim(chain(iter([first]), iter(next_turn, None)))
+        return Opened(((turn, turn.batch.content) for turn in claimed), furthest)
 
     def remainder(self, deal: Deal) -> int | None:
         return None

@@ -1,5 +1,6 @@
 """Ordinary tensors and arrays as flat bytes, and back."""
 
+from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -30,12 +31,13 @@ def to_bytes(value: Tensor | Array) -> memoryview:
     size = value.nbytes
     if not size:
         return memoryview(bytearray())
-    check_size(size)
-    if isinstance(value, Tensor):
-        if value.dtype not in _NUMPY_HAS:
-            value = to_flat_tensor(value)
-        value = value.contiguous().numpy(force=True)
-    return np.asarray(value).ravel().view(np.uint8).data
+    if size > settings.max_bytes():  # A view such as `expand` stands for more than it holds.
+        raise GatherError(too_large(size, settings.max_bytes()))
+    if not isinstance(value, Tensor):
+        return np.asarray(value).ravel().view(np.uint8).data
+    if value.dtype not in _NUMPY_HAS:
+        value = to_flat_tensor(value)
+    return value.contiguous().numpy(force=True).data.cast("B")
 
 
 def to_flat_tensor(tensor: Tensor) -> Tensor:
@@ -58,12 +60,6 @@ def plain_tensor(tensor: Tensor) -> Tensor:
     return waited
 
 
-def check_size(size: int) -> None:
-    """A view such as `expand` can stand for far more bytes than it holds."""
-    if size > settings.max_bytes():
-        raise GatherError(too_large(size, settings.max_bytes()))
-
-
 def too_large(size: int, limit: int) -> str:
     return (
         f"it takes {size:,} bytes, and the limit is {limit:,} (GATHERLIB_MAX_BYTES, by default the "
@@ -72,10 +68,11 @@ def too_large(size: int, limit: int) -> str:
 
 
 def allocate(size: int) -> memoryview:
-    """Memory that is not cleared first. NumPy also asks for huge pages, which fault less."""
-    return np.empty(size, np.uint8).data
+    """For large sizes, NumPy does not clear the memory, and asks for pages that fault less."""
+    return memoryview(bytearray(size)) if size < 4096 else np.empty(size, np.uint8).data
 
 
+@cache
 def torch_dtype(name: str) -> torch.dtype:
     dtype: torch.dtype = getattr(torch, name.removeprefix("torch."))
     return dtype
@@ -86,7 +83,8 @@ def as_tensor(buffer: Block, dtype: str, shape: tuple[int, ...]) -> Tensor:
         return torch.empty(shape, dtype=torch_dtype(dtype), device=getattr(buffer, "device", "cpu"))
     if isinstance(buffer, Tensor):
         return buffer.view(torch_dtype(dtype)).view(shape)
-    return torch.frombuffer(buffer, dtype=torch_dtype(dtype)).view(shape)
+    flat = torch.frombuffer(buffer, dtype=torch_dtype(dtype))
+    return flat if len(shape) == 1 else flat.view(shape)
 
 
 def as_array(buffer: Buffer, dtype: str, shape: tuple[int, ...]) -> Array:

@@ -61,15 +61,18 @@ def agree(layouts: Sequence[Layout], pad_value: Any, attribute: Attribute) -> di
     if len(tables) == 1:
         return agreed
     agreed = {}
+    has_same_paths = all(table.keys() == tables[0].keys() for table in tables)
     for path in tables[0]:
         forms = [table[path] for table in tables]
         try:
-            agreed[path] = _common_form(forms, pad_for(path, pad_value))
+            distinct = list(dict.fromkeys(forms))
+            pad = pad_for(path, pad_value)
+            agreed[path] = _common_form(distinct, pad) if distinct[1:] else forms[0]
         except _Conflict as conflict:
             problem, way_out = conflict.args
             found = attribute([str(form) for form in forms])
             raise GatherError(f"{show(path)} {problem}:{found}\n{way_out}") from None
-        if agreed[path].kind == "container":
+        if agreed[path].kind == "container" and not has_same_paths:
             _check_keys(path, tables, attribute)
     return agreed
 
@@ -114,8 +117,6 @@ def pad_for(path: Path, pad_value: Any) -> Any:
 
 
 def _check_keys(path: Path, tables: list[dict[Path, Form]], attribute: Attribute) -> None:
-    if all(table.keys() == tables[0].keys() for table in tables):
-        return
     keys = [{child[-1] for child in table if child and child[:-1] == path} for table in tables]
     if all(these == keys[0] for these in keys):
         return
@@ -171,20 +172,22 @@ def _check_padding(form: Form, pad_value: Any) -> None:
         raise _Conflict(
             problem, "Pass `pad_value=` (one value, or one per key) to pad it to the largest size."
         )
-    if form.kind != "special" and not _holds(form, pad_value):
+    if form.kind != "special" and not _holds(form.kind, form.dtype, pad_value):
         raise _Conflict(
             f"{problem}, and its dtype cannot hold the pad value {pad_value!r}",
             "Give it a value of its own, with `pad_value={key: value, ...}`.",
         )
 
 
-def _holds(form: Form, value: Any) -> bool:
+def _holds(kind: Kind, dtype: str, value: Any) -> bool:
     """Whether `value` survives in this dtype: -100 would become True, or 156."""
     try:
-        if form.kind == "tensor":
-            stored = torch.full((), value, dtype=dense.torch_dtype(form.dtype), device="cpu").item()
+        if type(value) is int and value == 0:
+            return True
+        if kind == "tensor":
+            stored = torch.full((), value, dtype=dense.torch_dtype(dtype), device="cpu").item()
         else:
-            stored = np.array(value, form.dtype).item()
+            stored = np.array(value, dtype).item()
         if isinstance(stored, float):  # Rounding is fine, overflow is not.
             return math.isfinite(stored) == math.isfinite(value)
         return not isinstance(stored, int) or bool(stored == value)

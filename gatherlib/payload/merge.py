@@ -1,6 +1,7 @@
-"""Lays out the result before the data arrives, so that buffers land where they belong."""
+"""Lays out the result before the data arrives, so that blocks land where they belong."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from math import prod
 from typing import Any, NamedTuple
@@ -11,102 +12,146 @@ import torch
 from gatherlib.errors import GatherError
 from gatherlib.groups import Block
 from gatherlib.payload import dense, plain, records, special
-from gatherlib.payload.forms import Form, Layout, pad_for
+from gatherlib.payload.forms import Form, Layout, classes_in, pad_for
 from gatherlib.payload.packing import Part
 from gatherlib.payload.tree import Container, Path, Tree, container_named, show, unflatten
 
 
-class Announced(NamedTuple):
-    """A part that is still on its way."""
+class Column(NamedTuple):
+    """One field of the result. Its form has the result's shape."""
 
-    place: int
+    path: Path
+    form: Form
+    row_bytes: int
+    """0 for a field of objects."""
+
+
+class Slot(NamedTuple):
+    """One field of one layout."""
+
+    column: int
+    form: Form
+    is_direct: bool
+    """Whether its bytes can land in the result as they are."""
+
+
+class Blueprint(NamedTuple):
+    """All that follows from the parts' layouts. A loop uses the same one at most steps."""
+
+    forms: dict[Path, Form]
+    columns: list[Column]
+    slots: list[list[Slot]]
+    """For each layout."""
+    dense_bytes: int
+    classes: frozenset[str]
+
+
+def blueprint(layouts: Sequence[Layout], uses: Sequence[int], forms: dict[Path, Form]) -> Blueprint:
+    """The plan for `uses[i]` parts of each `layouts[i]`, which agree on `forms`."""
+    numbers = {path: n for n, path in enumerate(path for path in forms if forms[path].buffers)}
+    rows = [0] * len(numbers)
+    slots: list[list[Slot]] = []
+    for layout, parts in zip(layouts, uses, strict=True):
+        slots.append([])
+        for path, form in layout:
+            if form.buffers:
+                whole = forms[path]
+                rows[numbers[path]] += form.rows * parts
+                is_alike = form.shape[1:] == whole.shape[1:] and form.on_device == whole.on_device
+                is_direct = is_alike and form.kind == whole.kind and form.kind in _DENSE
+                slots[-1].append(Slot(numbers[path], form, is_direct))
+    columns = [_column(path, forms[path], rows[number]) for path, number in numbers.items()]
+    size = sum(column.form.rows * column.row_bytes for column in columns)
+    return Blueprint(forms, columns, slots, size, frozenset(chain(*map(classes_in, layouts))))
+
+
+_DENSE = ("tensor", "array")
+
+
+def _column(path: Path, form: Form, rows: int) -> Column:
+    row_bytes = 0
+    if form.kind in _DENSE:
+        dtype = dense.torch_dtype(form.dtype) if form.kind == "tensor" else np.dtype(form.dtype)
+        row_bytes = prod(form.shape[1:]) * dtype.itemsize
+    return Column(path, Form(form.kind, form.dtype, (rows, *form.shape[1:]), *form[3:]), row_bytes)
+
+
+class _Staged(NamedTuple):
+    """A part's field that has landed outside the result."""
+
+    form: Form
     rank: int
-    layout: Layout
-
-
-def count_rows(parts: Sequence[Announced]) -> dict[Path, int]:
-    rows = dict.fromkeys((path for path, _ in parts[0].layout), 0)
-    for part in parts:
-        for path, form in part.layout:
-            rows[path] += form.rows
-    return rows
-
-
-def dense_bytes(forms: dict[Path, Form], rows: dict[Path, int]) -> int:
-    """The size of the result's tensors and arrays, padding included."""
-    return sum(
-        rows[path] * _row_bytes(form)
-        for path, form in forms.items()
-        if form.kind in ("tensor", "array")
-    )
+    offset: int
+    blocks: list[Any]
 
 
 class Merge:
-    """Fill each block in `targets[rank]` with that rank's bytes, then call `result`."""
+    """Fill each block in `targets[rank]` with that rank's bytes, then call `result`.
+
+    `parts` gives the rank and the layout's number for each part, in the order of the result.
+    """
 
     def __init__(
         self,
-        parts: Sequence[Announced],
+        plan: Blueprint,
+        parts: Iterable[tuple[int, int]],
         sizes: Sequence[Sequence[int]],
-        forms: dict[Path, Form],
-        rows: dict[Path, int],
-        pad_value: Any,
         device: torch.device | None,
     ) -> None:
-        self._forms = forms
-        self._columns: dict[Path, _Dense | _Objects] = {
-            path: _COLUMNS[form.kind](form, rows[path], pad_for(path, pad_value), device)
-            for path, form in forms.items()
-            if form.buffers
-        }
+        self._plan = plan
+        self._memory = memory = [
+            _allocate(form.shape[0] * row_bytes, device if form.on_device else None)
+            for _, form, row_bytes in plan.columns
+        ]
+        self._staged: dict[int, list[_Staged]] = {}
         self.targets: list[list[Block]] = [[] for _ in sizes]
-        remaining = [iter(of_rank) for of_rank in sizes]
-        for _, rank, layout in parts:
-            for path, form in layout:
-                if not form.buffers:
-                    continue
-                if form.kind == forms[path].kind:
-                    self.targets[rank] += self._columns[path].reserve(form, remaining[rank], rank)
-                else:  # Only a field without rows can be of another kind, and it adds nothing.
-                    self.targets[rank] += _scratch(form, remaining[rank], device)
+        remaining, offsets = list(map(iter, sizes)), [0] * len(memory)
+        for rank, layout in parts:
+            targets, own_sizes = self.targets[rank], remaining[rank]
+            for column, form, is_direct in plan.slots[layout]:
+                start = offsets[column]
+                if is_direct:
+                    offsets[column] = stop = start + next(own_sizes)
+                    targets.append(memory[column][start:stop])
+                else:
+                    offsets[column] += form.rows * plan.columns[column].row_bytes
+                    blocks = _scratch(form, own_sizes, device)
+                    self._staged.setdefault(column, []).append(_Staged(form, rank, start, blocks))
+                    targets += blocks
 
-    def result(self, template: Tree) -> Any:
-        tree: Tree = {}
+    def result(self, template: Tree, pad_value: Any) -> Any:
+        forms = self._plan.forms
         # Each rank gets its keys in its own order.
-        for path in template if template.keys() == self._forms.keys() else self._forms:
-            form, hint = self._forms[path], template.get(path)
-            if form.kind == "container":
-                is_ours = isinstance(hint, Container) and hint.name == form.dtype
-                tree[path] = hint if is_ours else container_named(form.dtype)
-            elif form.kind == "none":
-                tree[path] = None
+        tree: Tree = dict.fromkeys(template if template.keys() == forms.keys() else forms)
+        for number, column in enumerate(self._plan.columns):
+            staged = self._staged.pop(number, ())
+            if column.form.kind in _DENSE:
+                value = _dense(column, self._memory[number], staged, pad_value)
             else:
-                tree[path] = self._field(path, hint)
+                value = _objects(column, staged, pad_value)
+            device = template.get(column.path)
+            if type(device) is torch.device and isinstance(value, torch.Tensor):
+                value = value if value.device == device else value.to(device)
+            tree[column.path] = value
+        for path, form in forms.items():
+            if form.kind == "container":
+                ours = template.get(path)
+                is_same = isinstance(ours, Container) and ours.name == form.dtype
+                tree[path] = ours if is_same else container_named(form.dtype)
         return unflatten(tree)
-
-    def _field(self, path: Path, device: Any) -> Any:
-        column = self._columns[path]
-        try:
-            value = column.finish()
-        except Exception as error:  # Unpickling runs the user's code, which may raise anything.
-            raise GatherError(
-                f"{show(path)}{column.source} arrived, but cannot be rebuilt: {error!r}. Gather "
-                "plain tensors and values, or objects whose classes every rank can import."
-            ) from error
-        if isinstance(device, torch.device) and isinstance(value, torch.Tensor):
-            return value if value.device == device else value.to(device)
-        return value
 
 
 def merge_here(parts: Sequence[Part], layout: Layout, pad_value: Any, template: Tree) -> Any:
     """Join parts that are at hand, in the forms of `layout`."""
-    announced = [Announced(part.place, 0, part.layout) for part in parts]
+    uses = Counter(part.layout for part in parts)
+    numbers = {layout: number for number, layout in enumerate(uses)}
     buffers: list[Any] = [buffer for part in parts for buffer in part.buffers]
-    sizes, rows = [list(map(len, buffers))], count_rows(announced)
-    merge = Merge(announced, sizes, dict(layout), rows, pad_value, None)
+    plan = blueprint(list(uses), list(uses.values()), dict(layout))
+    order = [(0, numbers[part.layout]) for part in parts]
+    merge = Merge(plan, order, [list(map(len, buffers))], None)
     for target, buffer in zip(merge.targets[0], buffers, strict=True):
         target[:] = buffer
-    return merge.result(template)
+    return merge.result(template, pad_value)
 
 
 def _allocate(size: int, device: torch.device | None) -> Block:
@@ -120,77 +165,38 @@ def _scratch(form: Form, sizes: Iterator[int], device: torch.device | None) -> l
     return [_allocate(size, place) for size in islice(sizes, form.buffers)]
 
 
-def _row_bytes(form: Form) -> int:
-    dtype = dense.torch_dtype(form.dtype) if form.kind == "tensor" else np.dtype(form.dtype)
-    return prod(form.shape[1:]) * dtype.itemsize
+def _dense(column: Column, memory: Block, staged: Sequence[_Staged], pad_value: Any) -> Any:
+    path, (kind, dtype, shape, *_), row_bytes = column
+    view: Any = dense.as_tensor if kind == "tensor" else dense.as_array
+    whole = view(memory, dtype, shape)
+    for form, _, offset, blocks in staged:
+        if form.rows and row_bytes:
+            own_shape, start = form.shape or (1,), offset // row_bytes
+            rows = whole[start : start + form.rows]
+            if own_shape[1:] != shape[1:]:
+                rows[...] = pad_for(path, pad_value)
+            rows[tuple(map(slice, own_shape))] = view(blocks[0], dtype, own_shape)
+    return whole
 
 
-class _Dense:
-    """A tensor or an array of the result."""
-
-    source = ""
-
-    def __init__(self, form: Form, rows: int, pad_value: Any, device: torch.device | None) -> None:
-        self._form, self._pad_value, self._device = form, pad_value, device
-        self._shape = (rows, *form.shape[1:])
-        self._row_bytes = _row_bytes(form)
-        self._memory = _allocate(rows * self._row_bytes, device if form.on_device else None)
-        self._next_row = 0
-        self._staged: list[tuple[int, tuple[int, ...], Block]] = []
-
-    def reserve(self, form: Form, sizes: Iterator[int], rank: int) -> list[Block]:
-        """Where the next part goes."""
-        row = self._next_row
-        self._next_row += form.rows
-        if form.shape[1:] == self._shape[1:] and form.on_device == self._form.on_device:
-            start = row * self._row_bytes
-            return [self._memory[start : start + next(sizes)]]
-        staging = _scratch(form, sizes, self._device)
-        if form.rows:
-            self._staged.append((row, form.shape or (1,), staging[0]))
-        return staging
-
-    def finish(self) -> Any:
-        view: Any = dense.as_tensor if self._form.kind == "tensor" else dense.as_array
-        whole = view(self._memory, self._form.dtype, self._shape)
-        for row, shape, staging in self._staged:
-            rows = whole[row : row + shape[0]]
-            if shape[1:] != self._shape[1:]:
-                rows[...] = self._pad_value
-            rows[tuple(map(slice, shape))] = view(staging, self._form.dtype, shape)
-        return whole
-
-
-class _Objects:
-    """A list of the result, or a special tensor or array."""
-
-    def __init__(self, form: Form, rows: int, pad_value: Any, device: torch.device | None) -> None:
-        self._form, self._pad_value, self._is_empty = form, pad_value, not rows
-        self._parts: list[tuple[int, list[Any]]] = []
-        self.source = ""
-
-    def reserve(self, form: Form, sizes: Iterator[int], rank: int) -> list[Block]:
-        buffers = _scratch(form, sizes, None)
-        if form.rows or (self._is_empty and form[:3] == self._form[:3]):
-            self._parts.append((rank, buffers))
-        return buffers
-
-    def finish(self) -> Any:
-        parts = []
-        for rank, buffers in self._parts:
-            self.source = f" of rank {rank}"
-            parts.append((plain if self._form.kind == "plain" else records).load(buffers))
-        self.source = ""
-        if self._form.kind == "special":
-            return special.join(parts, self._pad_value)
-        rows = list(chain.from_iterable(parts))
-        return tuple(rows) if self._form.dtype == "tuple" else rows
-
-
-_COLUMNS: dict[str, type[_Dense | _Objects]] = {
-    "tensor": _Dense,
-    "array": _Dense,
-    "list": _Objects,
-    "plain": _Objects,
-    "special": _Objects,
-}
+def _objects(column: Column, staged: Sequence[_Staged], pad_value: Any) -> Any:
+    path, whole, _ = column
+    # A part without rows may be of any kind, and adds nothing. One of them shapes an empty result.
+    filled = [x for x in staged if x.form.rows] or [x for x in staged if x.form[:2] == whole[:2]][
+        :1
+    ]
+    load, parts, source = (plain if whole.kind == "plain" else records).load, [], ""
+    try:
+        for part in filled:
+            source = f" of rank {part.rank}"
+            parts.append(load(part.blocks))
+        source = ""
+        if whole.kind == "special":
+            return special.join(parts, pad_for(path, pad_value))
+    except Exception as error:  # Unpickling runs the user's code, which may raise anything.
+        raise GatherError(
+            f"{show(path)}{source} arrived, but cannot be rebuilt: {error!r}. Gather plain "
+            "tensors and values, or objects whose classes every rank can import."
+        ) from error
+    rows = chain.from_iterable(parts)
+    return tuple(rows) if whole.dtype == "tuple" else list(rows)

@@ -1,6 +1,7 @@
 """Turns a batch's fields into a layout and buffers, without the rows that are padding."""
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -65,7 +66,7 @@ def pack(
             raise GatherError(f"{show(path)} cannot be gathered: {reason}") from error
         layout.append((path, form))
         buffers += own
-    return Part(place, tuple(layout), [bytearray(b) for b in buffers] if keep else buffers)
+    return Part(place, tuple(layout), list(map(bytearray, buffers)) if keep else buffers)
 
 
 def in_pieces(sizes: dict[int, int]) -> Iterator[list[int]]:
@@ -83,12 +84,14 @@ def in_pieces(sizes: dict[int, int]) -> Iterator[list[int]]:
 
 
 def template_of(tree: Tree, *, on_cpu: bool = False) -> Tree:
-    def hint(node: Any) -> Container | torch.device | None:
-        if isinstance(node, Tensor):
-            return _CPU if on_cpu or node.is_cpu else node.device
-        return node if isinstance(node, Container) else None
-
-    return {path: hint(node) for path, node in tree.items()}
+    return {
+        path: (_CPU if on_cpu else node.device)
+        if isinstance(node, Tensor)
+        else node
+        if isinstance(node, Container)
+        else None
+        for path, node in tree.items()
+    }
 
 
 def row_counts(tree: Tree) -> Iterator[tuple[Path, int | None]]:
@@ -137,8 +140,10 @@ def misfit(tree: Tree, samples: int | None, *, scalars: bool = False) -> str | N
 def _pack_node(
     node: Any, rows: slice | None, direct: torch.device | None, keep: Keep
 ) -> tuple[Form, Sequence[Block]]:
+    if type(node) is Tensor and rows is None and direct is None and dense.is_dense(node):
+        return _tensor_form(node.dtype, node.shape, False), (dense.to_bytes(node),)
     if isinstance(node, Container):
-        return Form("container", node.name), ()
+        return _container_form(node.name), ()
     if node is None:
         return _NONE, ()
     if isinstance(node, Tensor):
@@ -161,8 +166,18 @@ def _pack_node(
     if not isinstance(node, Tensor):
         return Form("array", node.dtype.str, node.shape, 1), [dense.to_bytes(node)]
     stays = direct is not None and node.device == direct
-    form = Form("tensor", str(node.dtype), tuple(node.shape), 1, stays)
+    form = _tensor_form(node.dtype, node.shape, stays)
     return form, [dense.to_flat_tensor(node) if stays else dense.to_bytes(node)]
+
+
+@lru_cache(maxsize=1024)
+def _tensor_form(dtype: torch.dtype, shape: torch.Size, on_device: bool) -> Form:
+    return Form("tensor", str(dtype), tuple(shape), 1, on_device)
+
+
+@lru_cache(maxsize=256)
+def _container_form(name: str) -> Form:
+    return Form("container", name)
 
 
 def _as_objects(form: Form, value: Any, keep: Keep) -> tuple[Form, Sequence[Block]]:

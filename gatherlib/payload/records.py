@@ -1,5 +1,6 @@
 """Python objects as buffers. Large tensors and arrays inside them stay out of the pickle."""
 
+import gc
 import io
 import pickle
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from gatherlib.groups import Buffer
 from gatherlib.payload import dense, special
 
 _OWN_BUFFER_BYTES = 16 << 10
+_MANY_OBJECTS_BYTES = 64 << 10
 _ALWAYS_THERE = frozenset({"builtins", "collections", "gatherlib", "numpy", "torch"})
 
 
@@ -44,7 +46,13 @@ def load(buffers: Sequence[Buffer]) -> Any:
     pickled = memoryview(buffers[0])
     if len(pickled) <= 4 or pickled[-4:] != crc32(pickled[:-4]).to_bytes(4, "little"):
         raise GatherError("its bytes are damaged")
-    return pickle.loads(pickled, buffers=buffers[1:])
+    if len(pickled) < _MANY_OBJECTS_BYTES or not gc.isenabled():
+        return pickle.loads(pickled, buffers=buffers[1:])
+    gc.disable()  # Each few hundred new objects would start a search for garbage that is not there.
+    try:
+        return pickle.loads(pickled, buffers=buffers[1:])
+    finally:
+        gc.enable()
 
 
 class _Pickler(pickle.Pickler):

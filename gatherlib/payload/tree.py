@@ -113,18 +113,21 @@ def _visit(value: Any, path: Path, samples: int | None, tree: Tree) -> None:
         )
     tree[path] = _container_of(value)
     for key, child in children:
-        _visit(child, (*path, key), samples, tree)
+        if type(child) is Tensor:
+            tree[(*path, key)] = child
+        else:
+            _visit(child, (*path, key), samples, tree)
 
 
 def _children(value: Any, path: Path, samples: int | None) -> Iterable[tuple[Any, Any]] | None:
     """The keys and children of a container, or None for a field."""
+    if type(value) is dict:
+        return value.items()
     if isinstance(value, list):
         if isinstance(value, Rows) or not value or not all(isinstance(v, Tensor) for v in value):
             return None
         _check_list_of_fields(value, path, samples)
         return enumerate(value)
-    if isinstance(value, Mapping):
-        return value.items()
     if isinstance(value, tuple):
         if hasattr(value, "_fields"):
             return zip(value._fields, value, strict=True)
@@ -132,6 +135,8 @@ def _children(value: Any, path: Path, samples: int | None) -> Iterable[tuple[Any
         if len(value) == samples and all(isinstance(v, (str, bytes)) for v in value):
             return None
         return enumerate(value)
+    if isinstance(value, Mapping):
+        return value.items()
     if dataclasses.is_dataclass(type(value)):
         return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
     return None

@@ -1,0 +1,63 @@
+"""torch's own samplers as one array, so that a rank need not walk through the others' batches."""
+
+from collections.abc import Iterator
+from typing import Any
+from zlib import crc32
+
+import numpy as np
+import torch
+from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
+
+from gatherlib.loading.dealing import Batch, Round, padded
+
+
+class ArrayBatches:
+    """The batches of a BatchSampler over a SequentialSampler, or a plain RandomSampler."""
+
+    def __init__(self, batcher: BatchSampler, pad_to: int | None) -> None:
+        self._batcher, self._pad_to = batcher, pad_to
+
+    @staticmethod
+    def fits(batcher: Any) -> bool:
+        sampler: Any = batcher.sampler if type(batcher) is BatchSampler else None
+        if type(sampler) is RandomSampler:
+            return (
+                not sampler.replacement and sampler.num_samples == len(sampler.data_source) < 2**31
+            )
+        return type(sampler) is SequentialSampler
+
+    def __iter__(self) -> Iterator[Batch]:
+        return (dealt.batch(0) for dealt in self.rounds(1))
+
+    def rounds(self, ranks: int) -> Iterator[Round]:
+        indices, size = self._draw(), self._batcher.batch_size
+        samples = len(indices) - len(indices) % size if self._batcher.drop_last else len(indices)
+        for start in range(0, samples, size * ranks):
+            # As int64, a batch has the fingerprint that its list of indices would.
+            part = indices[start : min(start + size * ranks, samples)]
+            dealt = (
+                np.arange(part.start, part.stop) if type(part) is range else part.astype(np.int64)
+            )
+
+            def batch(number: int, dealt: Any = dealt, first: int = start // size) -> Batch:
+                own = dealt[number * size : (number + 1) * size]
+                full = padded(own.tolist(), self._pad_to)
+                return Batch(full, len(own), len(full), crc32(own), first + number)
+
+            is_last = start + size * ranks >= samples
+            yield Round(batch, -(-len(dealt) // size), len(dealt), crc32(dealt.data), is_last)
+
+    def _draw(self) -> Any:
+        """Use up the very random numbers that RandomSampler would, for the very same order."""
+        sampler: Any = self._batcher.sampler
+        samples = len(sampler.data_source)
+        if type(sampler) is SequentialSampler:
+            return range(samples)
+        generator = sampler.generator
+        if generator is None:
+            seed = int(torch.empty((), dtype=torch.int64).random_())
+            generator = torch.Generator().manual_seed(seed)
+        order = torch.randperm(samples, generator=generator, dtype=torch.int32)
+        if sampler.generator is not None:  # It draws a second order, and takes none of it.
+            torch.randperm(samples, generator=generator, dtype=torch.int32)
+        return order.numpy(force=True)

@@ -227,7 +227,13 @@ def list_state(job):
         order = labels.argsort(stable=True)  # It goes rank by rank. Sorting that is not timed.
         return scores[order].cpu(), labels[order].cpu()
 
-    return {"gatherlib": collecting(job, data), "torchmetrics": theirs}
+    def bare(clock):
+        """A copy of each tensor, which keeps it safe from later changes, and one collective."""
+        for scores, labels in data:
+            clock.call(lambda a, b: (a.clone(), b.clone()), scores, labels)
+        floor(job, 1, 300 * 32 * 48)(clock)
+
+    return {"gatherlib": collecting(job, data), "torchmetrics": theirs, FLOOR: bare}
 
 
 @case("Mean over 1,000 steps", gloo2=1)

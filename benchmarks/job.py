@@ -12,6 +12,7 @@ import gatherlib
 
 import gathers  # noqa: F401
 import loops  # noqa: F401
+import planning  # noqa: F401
 from harness import CASES, measure
 
 name, output, *chosen = sys.argv[1:]

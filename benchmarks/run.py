@@ -34,6 +34,7 @@ def run_job(name, cases):
         variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
     elif name == "alone":
         launcher = [sys.executable]
+        variables["TOKENIZERS_PARALLELISM"] = "true"
     else:
         launcher = ["torchrun", "--nproc_per_node", name[-1], "--master_addr", "127.0.0.1"]
         launcher += ["--master_port", port]

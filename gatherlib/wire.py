@@ -19,9 +19,9 @@ from gatherlib import settings
 from gatherlib.errors import GatherError
 from gatherlib.groups import Block, Group
 
-# A mark that is never 0, whether device blocks follow, the header's length and checksum, and the
-# length of the blocks in the frame. Then a checksum of all that.
-_PREFIX, _CHECKSUM = struct.Struct("<B?QIQ"), struct.Struct("<I")
+# A mark that is never 0, whether host and device blocks follow, the header's length and checksum,
+# and the length of the blocks in the frame. Then a checksum of all that.
+_PREFIX, _CHECKSUM = struct.Struct("<B??QIQ"), struct.Struct("<I")
 _START = _PREFIX.size + _CHECKSUM.size
 _MARK = 0x67
 
@@ -34,7 +34,8 @@ _SPARE_BYTES = 2048
 class Frame(NamedTuple):
     header: memoryview
     inline: memoryview
-    uses_device: bool
+    host_follows: bool
+    device_follows: bool
 
 
 class Exchange:
@@ -47,7 +48,8 @@ class Exchange:
         self._budget = max(settings.staging_bytes() // group.size, 1)
         self._host, self._device = _by_place(blocks)
         inline = self._host if sum(map(len, self._host)) <= min(_INLINE_BYTES, self._budget) else []
-        self.frames = self._share(encode(header, inline, bool(self._device)))
+        follows = len(inline) < len(self._host), bool(self._device)
+        self.frames = self._share(encode(header, inline, *follows))
 
     def deliver(self, targets: Sequence[Sequence[Block]] | None, dst: int | None) -> None:
         """Fill `targets[rank]` with that rank's blocks. Ranks other than `dst` pass None."""
@@ -60,10 +62,13 @@ class Exchange:
                 on_host[rank] = host
             if device:
                 on_device[rank] = device
-        unsent = [] if self.frames[self._group.rank].inline else self._host
-        if unsent or on_host:
+        senders = [rank for rank, frame in enumerate(self.frames) if frame.host_follows]
+        unsent = self._host if self._group.rank in senders else []
+        if len(senders) == 1 and dst is None:
+            self._relay(senders[0], unsent, on_host[senders[0]])
+        elif senders:
             self._transfer(unsent, on_host, dst)
-        if any(frame.uses_device for frame in self.frames):
+        if any([frame.device_follows for frame in self.frames]):
             self._group.connect_devices(self._timeout)
             self._transfer(self._device, on_device, dst)
 
@@ -85,10 +90,7 @@ class Exchange:
         for target, block in zip(wanted.pop(group.rank, ()), mine, strict=False):
             target[:] = block
         peers = [r for r in (range(group.size) if dst is None else [dst]) if r != group.rank]
-        limits = min(_BUNDLE_BYTES, self._budget), group.largest_message
-        streams = [
-            _bundles(blocks, *limits) for blocks in (mine if peers else [], *wanted.values())
-        ]
+        streams = [self._bundled(blocks) for blocks in (mine if peers else [], *wanted.values())]
         for outgoing, *incoming in zip_longest(*streams):
             message = _joined(outgoing) if outgoing else None
             arrivals = [
@@ -105,6 +107,27 @@ class Exchange:
                 if len(bundle) > 1:
                     _scatter(landing, bundle)
 
+    def _relay(self, sender: int, mine: list[Any], wanted: list[Any]) -> None:
+        """Pass one rank's blocks down a tree. Sent directly, they would cost it `size` copies."""
+        group = self._group
+        for target, block in zip(wanted, mine, strict=False):
+            target[:] = block
+        node = (group.rank - sender) % group.size
+        parent = ((node - 1) // 2 + sender) % group.size
+        children = [
+            (c + sender) % group.size for c in (2 * node + 1, 2 * node + 2) if c < group.size
+        ]
+        for bundle in self._bundled(wanted if group.size > 1 else []):
+            message = _landing(bundle) if node else _joined(bundle)
+            if node:
+                group.transfer([], [(parent, message)], self._timeout)
+                if len(bundle) > 1:
+                    _scatter(message, bundle)
+            group.transfer([(child, message) for child in children], [], self._timeout)
+
+    def _bundled(self, blocks: list[Any]) -> Iterator[list[Any]]:
+        return _bundles(blocks, min(_BUNDLE_BYTES, self._budget), self._group.largest_message)
+
 
 def _usual(needs: Iterable[int]) -> int:
     """Room for every small frame, and for larger ones if they are a quarter of all."""
@@ -114,8 +137,8 @@ def _usual(needs: Iterable[int]) -> int:
     return max(ordered[len(ordered) * 3 // 4], ordered[max(bisect(ordered, _SMALL_BYTES) - 1, 0)])
 
 
-def encode(header: bytes, inline: Sequence[Any], uses_device: bool) -> bytearray:
-    prefix = _PREFIX.pack(_MARK, uses_device, len(header), crc32(header), sum(map(len, inline)))
+def encode(header: bytes, inline: Sequence[Any], *follows: bool) -> bytearray:
+    prefix = _PREFIX.pack(_MARK, *follows, len(header), crc32(header), sum(map(len, inline)))
     return bytearray().join([prefix, _CHECKSUM.pack(crc32(prefix)), header, *inline])
 
 
@@ -129,13 +152,13 @@ def decode(received: Any, ranks: int) -> tuple[int, list[Frame]]:
         prefix = frame[: _PREFIX.size]
         if frame[_PREFIX.size : _START] != _CHECKSUM.pack(crc32(prefix)) or not prefix:
             raise _damaged(rank)
-        _, uses_device, header_size, checksum, inline_size = _PREFIX.unpack(prefix)
+        _, *follows, header_size, checksum, inline_size = _PREFIX.unpack(prefix)
         middle = _START + header_size
         need = max(need, middle + inline_size)
         if need <= capacity:
             if crc32(frame[_START:middle]) != checksum:
                 raise _damaged(rank)
-            frames.append(Frame(frame[_START:middle], frame[middle:][:inline_size], uses_device))
+            frames.append(Frame(frame[_START:middle], frame[middle:][:inline_size], *follows))
     return need, frames if need <= capacity else []
 
 

@@ -185,7 +185,7 @@ def test_memory_and_handles_stay_flat():
 
 
 FRAMES = b"".join(
-    wire.encode(b"header %d" % i, [b"data"], False).ljust(64, b"\0") for i in range(3)
+    wire.encode(b"header %d" % i, [b"data"], False, False).ljust(64, b"\0") for i in range(3)
 )
 DAMAGE = st.tuples(st.integers(0, 400), st.dictionaries(st.integers(0, 400), st.integers(0, 255)))
 

@@ -120,3 +120,60 @@ def test_a_half_set_launcher_is_not_taken_for_one_process(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with refused("variables are incomplete"):
         gatherlib.init()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("convert", [lambda x: x, torch.Tensor.numpy])
+def test_large_ragged_rows_are_spread_in_place(convert):
+    def rows(own):
+        return torch.arange(3000 * (900 + own)).view(3000, -1)
+
+    got = torch.as_tensor(gather(convert(rows(rank())), pad_value=-1))
+    assert got.equal(torch.cat([torch.nn.functional.pad(rows(0), (0, 1), value=-1), rows(1)]))
+
+
+@pytest.mark.ranks(6)
+def test_one_ranks_large_data_is_relayed_to_all(ranks):
+    for sender in (0, 4):
+        data = Rows(torch.arange(900_000).split(7000)) if rank() == sender else ["small"]
+        got = [row for row in gather(data) if isinstance(row, torch.Tensor)]
+        assert torch.cat(got).equal(torch.arange(900_000))
+
+
+class Counting(gatherlib.Group):
+    """Rank 0 of a large group whose other ranks do as `others` does. It counts what it moves."""
+
+    backend = "counting"
+
+    def __init__(self, size, others=None):
+        super().__init__(0, size)
+        self.others, self.messages, self.bytes = others, 0, 0
+
+    def all_gather(self, frame, timeout):
+        self.frame = frame
+        self.messages += 2 * (self.size - 1)
+        self.bytes += 2 * (self.size - 1) * len(frame)
+        theirs = (self.others or self).frame[: len(frame)].ljust(len(frame), b"\0")
+        return frame + theirs * (self.size - 1)
+
+    def transfer(self, sends, receives, timeout):
+        self.messages += len(sends) + len(receives)
+        self.bytes += sum(len(block) for _, block in (*sends, *receives))
+
+
+@pytest.mark.parametrize("elements", [1, 100_000])
+@pytest.mark.parametrize("dst", [None, 0, 1])
+def test_a_ranks_cost_grows_no_faster_than_the_ranks(elements, dst):
+    small, large = Counting(128), Counting(1024)
+    for group in (small, large):
+        gather(torch.ones(elements), group=group, dst=dst)
+    assert large.messages <= 4 * 1024 and large.bytes <= 8.1 * small.bytes
+    assert large.bytes <= 2 * 1024 * (4 * elements + 4096)
+
+
+def test_a_lone_sender_sends_its_data_twice_at_most():
+    idle = Counting(1024)
+    gather(torch.ones(0), group=idle)
+    sender = Counting(1024, others=idle)
+    gather(torch.ones(10_000_000), group=sender)
+    assert sender.bytes <= 2 * 40_000_000 + 2 * 1024 * 4096

@@ -54,14 +54,11 @@ class Indexed:
         furthest = ahead[-1] if ahead else None
 
         to_load, to_yield = tee(deal.claim(self._all_turns(ahead, turns, deal.drawing)))
-        inner = self._inner_loader()
-        getattr(inner, self._slot).indices = (
-            turn.batch.content for turn in to_load if not turn.idle
-        )
+        indices = (turn.batch.content for turn in to_load if not turn.idle)
         # Each rank seeds its workers from its own generator, as the plain loader would. Where
         # the draw above advanced that generator, it has already counted this seed.
         generator.set_state(before)
-        batches = iter(inner)
+        batches = self._load(indices)
         if not torch.equal(before, after):
             generator.set_state(after)
         self._passes += 1
@@ -78,18 +75,35 @@ class Indexed:
         """Do as DataLoader does, so that a seed gives the very order of the plain loader."""
         indices: Iterator[Any] = iter(self._sampler)
         if self._persistent is None or as_if_new:
-            torch.empty((), dtype=torch.int64).random_(generator=self._loader.generator)
+            self._draw_base_seed()
             if self._loader.num_workers:
                 indices = iter(self._sampler)
         return indices
 
-    def _inner_loader(self) -> DataLoader[Any]:
+    def _draw_base_seed(self) -> None:
+        torch.empty((), dtype=torch.int64).random_(generator=self._loader.generator)
+
+    def _load(self, indices: Iterator[Any]) -> Iterator[Any]:
+        loader: Any = self._loader
+        if (
+            type(loader) is DataLoader
+            and self._collates
+            and not (loader.num_workers or loader.pin_memory)
+        ):
+            # This is all that DataLoader would do, and its iterator costs more than ours.
+            self._draw_base_seed()
+            dataset = loader.dataset
+            fetch = getattr(dataset, "__getitems__", None) or (
+                lambda keys: [dataset[k] for k in keys]
+            )
+            return map(loader.collate_fn, map(fetch, indices))
         inner = self._persistent
         if inner is None:
-            inner = variant(self._loader, **{self._slot: _Feed()})
+            inner = variant(loader, **{self._slot: _Feed()})
         if inner.persistent_workers:
             self._persistent = inner
-        return inner
+        getattr(inner, self._slot).indices = indices
+        return iter(inner)
 
     def _batches_of(self, sampler: Any, indices: Iterable[Any]) -> Iterable[Batch]:
         return (

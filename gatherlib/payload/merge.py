@@ -16,6 +16,9 @@ from gatherlib.payload.forms import Form, Layout, classes_in, pad_for
 from gatherlib.payload.packing import Part
 from gatherlib.payload.tree import Container, Path, Tree, container_named, show, unflatten
 
+_DENSE = ("tensor", "array")
+_SPREAD_BYTES = 4 << 20
+
 
 class Column(NamedTuple):
     """One field of the result. Its form has the result's shape."""
@@ -65,9 +68,6 @@ def blueprint(layouts: Sequence[Layout], uses: Sequence[int], forms: dict[Path, 
     return Blueprint(forms, columns, slots, size, frozenset(chain(*map(classes_in, layouts))))
 
 
-_DENSE = ("tensor", "array")
-
-
 def _column(path: Path, form: Form, rows: int) -> Column:
     row_bytes = 0
     if form.kind in _DENSE:
@@ -77,7 +77,7 @@ def _column(path: Path, form: Form, rows: int) -> Column:
 
 
 class _Staged(NamedTuple):
-    """A part's field that has landed outside the result."""
+    """A part's field that is not yet in its place in the result."""
 
     form: Form
     rank: int
@@ -114,8 +114,13 @@ class Merge:
                     offsets[column] = stop = start + next(own_sizes)
                     targets.append(memory[column][start:stop])
                 else:
-                    offsets[column] += form.rows * plan.columns[column].row_bytes
-                    blocks = _scratch(form, own_sizes, device)
+                    whole, row_bytes = plan.columns[column][1:]
+                    offsets[column] += form.rows * row_bytes
+                    if row_bytes and form.rows and form.on_device == whole.on_device:
+                        # It is narrower than its rows of the result, so it can wait in them.
+                        blocks = [memory[column][start : start + next(own_sizes)]]
+                    else:
+                        blocks = _scratch(form, own_sizes, device)
                     self._staged.setdefault(column, []).append(_Staged(form, rank, start, blocks))
                     targets += blocks
 
@@ -171,12 +176,22 @@ def _dense(column: Column, memory: Block, staged: Sequence[_Staged], pad_value: 
     whole = view(memory, dtype, shape)
     for form, _, offset, blocks in staged:
         if form.rows and row_bytes:
-            own_shape, start = form.shape or (1,), offset // row_bytes
-            rows = whole[start : start + form.rows]
-            if own_shape[1:] != shape[1:]:
-                rows[...] = pad_for(path, pad_value)
-            rows[tuple(map(slice, own_shape))] = view(blocks[0], dtype, own_shape)
+            start, source = offset // row_bytes, view(blocks[0], dtype, form.shape or (1,))
+            pad = pad_for(path, pad_value) if form.shape[1:] != shape[1:] else None
+            _spread(source, whole[start : start + form.rows], pad, _SPREAD_BYTES // row_bytes + 1)
     return whole
+
+
+def _spread(source: Any, rows: Any, pad_value: Any, rows_at_once: int) -> None:
+    """Copy narrow rows into wide ones that they may overlap: from the back, a few at a time."""
+    for start in reversed(range(0, len(rows), rows_at_once)):
+        narrow, wide = source, rows
+        if len(rows) > rows_at_once:
+            narrow, wide = source[start : start + rows_at_once], rows[start : start + rows_at_once]
+        narrow = narrow.clone() if isinstance(narrow, torch.Tensor) else narrow.copy()
+        if pad_value is not None:
+            wide[...] = pad_value
+        wide[tuple(map(slice, narrow.shape))] = narrow
 
 
 def _objects(column: Column, staged: Sequence[_Staged], pad_value: Any) -> Any:

@@ -35,8 +35,8 @@ def dump(value: Any, *, to_cpu: bool = False) -> tuple[list[Buffer], set[str]]:
     pickler = _Pickler(stream, protocol=5, buffer_callback=stays_inside)
     pickler.to_cpu, pickler.classes, pickler.ran_user_code = to_cpu, set(), False
     pickler.dump(value)
-    pickled = bytearray(stream.getvalue())
-    pickled += crc32(pickled).to_bytes(4, "little")
+    stream.write(crc32(stream.getbuffer()).to_bytes(4, "little"))
+    pickled = stream.getbuffer()
     if pickler.ran_user_code:  # Fail here, where every rank can still be told.
         load([pickled, *large])
     return [pickled, *large], pickler.classes

@@ -4,7 +4,7 @@ The ranks may see one folder, or one on each host. Nothing here changes a folder
 """
 
 import logging
-from collections import Counter
+from hashlib import sha256
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,32 +32,25 @@ def find_run(
 ) -> tuple[Manifest | None, list[Path]]:
     """The stored run, if there is one, and this rank's share of its pieces."""
 
-    def look() -> tuple[Manifest | None, list[str]]:
+    names: list[str] = []
+
+    def look() -> tuple[Manifest | None, str]:
         folders.check_unlocked(folder)
-        names = [file.name for file in pieces.pieces_in(folder)]
+        names.extend(file.name for file in pieces.pieces_in(folder))
         manifest = folders.read_manifest(folder) if names else None
         if manifest:
             _check(manifest, folder, key, loader)
-        return manifest, names
+        return manifest, sha256(" ".join(names).encode()).hexdigest()
 
     call = engine.Call(f"opening a Collector's folder with resume={key!r}")
     views = engine.share_result(group, call, look)
     runs = {manifest.run: manifest for manifest, _ in views if manifest}
     if len(runs) > 1:
         raise GatherError(f"The hosts hold different runs in {folder}. Use a new folder.")
-    # Each piece goes to the rank that has the fewest so far, of those that see it.
-    seen_by: dict[str, list[int]] = {}
-    for rank, (_, names) in enumerate(views):
-        for name in names:
-            seen_by.setdefault(name, []).append(rank)
-    load: Counter[int] = Counter()
-    mine = []
-    for name, ranks in seen_by.items():
-        owner = min(ranks, key=load.__getitem__)
-        load[owner] += 1
-        if owner == group.rank:
-            mine.append(folder / name)
-    return next(iter(runs.values()), None), mine
+    # Ranks that see the same pieces share them out.
+    alike = [rank for rank, (_, listing) in enumerate(views) if listing == views[group.rank][1]]
+    mine = names[alike.index(group.rank) :: len(alike)]
+    return next(iter(runs.values()), None), [folder / name for name in mine]
 
 
 def read_stored(group: Group, files: list[Path]) -> Stored:

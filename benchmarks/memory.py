@@ -57,7 +57,7 @@ def gathers():
 
 
 def folder(place):
-    batch, batches = torch.rand(1, MB), 1000
+    batch, batches = torch.arange(MB).float()[None], 1000
     size = batch.nbytes * batches
     with (
         measured("The disk itself, 4 GB with fsync", size),

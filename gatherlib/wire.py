@@ -68,7 +68,7 @@ class Exchange:
             self._relay(senders[0], unsent, on_host[senders[0]])
         elif senders:
             self._transfer(unsent, on_host, dst)
-        if any([frame.device_follows for frame in self.frames]):
+        if any(frame.device_follows for frame in self.frames):
             self._group.connect_devices(self._timeout)
             self._transfer(self._device, on_device, dst)
 

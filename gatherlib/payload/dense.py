@@ -13,10 +13,19 @@ from gatherlib.groups import Block, Buffer
 
 Array: TypeAlias = np.ndarray[Any, Any]
 
-_NUMPY_HAS = frozenset(
-    {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
-    | {torch.float16, torch.float32, torch.float64, torch.complex64, torch.complex128}
-)
+_SHARED_TYPES = [
+    "bool",
+    "uint8",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "float16",
+    "float32",
+    "float64",
+]
+_NUMPY_HAS = frozenset(getattr(torch, name) for name in _SHARED_TYPES)
+NUMPY_NAMES = {f"torch.{name}": name for name in _SHARED_TYPES}
 
 
 def is_dense(value: Tensor | Array) -> bool:

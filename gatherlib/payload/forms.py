@@ -1,7 +1,8 @@
 """Describes fields without their contents, and decides whether batches can be joined."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -172,18 +173,19 @@ def _check_padding(form: Form, pad_value: Any) -> None:
         raise _Conflict(
             problem, "Pass `pad_value=` (one value, or one per key) to pad it to the largest size."
         )
-    if form.kind != "special" and not _holds(form.kind, form.dtype, pad_value):
+    if form.kind != "special" and not (
+        isinstance(pad_value, Hashable) and _holds(form.kind, form.dtype, pad_value)
+    ):
         raise _Conflict(
             f"{problem}, and its dtype cannot hold the pad value {pad_value!r}",
             "Give it a value of its own, with `pad_value={key: value, ...}`.",
         )
 
 
+@lru_cache(maxsize=64, typed=True)
 def _holds(kind: Kind, dtype: str, value: Any) -> bool:
     """Whether `value` survives in this dtype: -100 would become True, or 156."""
     try:
-        if type(value) is int and value == 0:
-            return True
         if kind == "tensor":
             stored = torch.full((), value, dtype=dense.torch_dtype(dtype), device="cpu").item()
         else:

@@ -173,13 +173,16 @@ def _scratch(form: Form, sizes: Iterator[int], device: torch.device | None) -> l
 def _dense(column: Column, memory: Block, staged: Sequence[_Staged], pad_value: Any) -> Any:
     path, (kind, dtype, shape, *_), row_bytes = column
     view: Any = dense.as_tensor if kind == "tensor" else dense.as_array
-    whole = view(memory, dtype, shape)
+    result = whole = view(memory, dtype, shape)
+    if staged and dtype in dense.NUMPY_NAMES and not column.form.on_device:
+        view, dtype = dense.as_array, dense.NUMPY_NAMES[dtype]  # NumPy slices ten times as fast.
+        whole = view(memory, dtype, shape)
     for form, _, offset, blocks in staged:
         if form.rows and row_bytes:
             start, source = offset // row_bytes, view(blocks[0], dtype, form.shape or (1,))
             pad = pad_for(path, pad_value) if form.shape[1:] != shape[1:] else None
             _spread(source, whole[start : start + form.rows], pad, _SPREAD_BYTES // row_bytes + 1)
-    return whole
+    return result
 
 
 def _spread(source: Any, rows: Any, pad_value: Any, rows_at_once: int) -> None:

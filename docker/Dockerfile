@@ -14,7 +14,6 @@ COPY pyproject.toml README.md ./
 COPY gatherlib gatherlib
 COPY launch launch
 COPY examples examples
-# hadolint ignore=DL3013
 RUN pip install --no-cache-dir ".[examples]" && useradd --create-home --uid 1000 evaluator
 
 USER 1000

@@ -1,5 +1,5 @@
 # Sourced with a list of extras: makes .venv, installs gatherlib into it, and activates it.
-cd "$(dirname "${BASH_SOURCE[0]}")/.."
+cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 [ -x .venv/bin/pip ] || "${PYTHON:-python3}" -m venv .venv
 . .venv/bin/activate
 if ! cmp -s pyproject.toml ".venv/installed-$1"; then

@@ -11,7 +11,7 @@ import gatherlib
 
 from ranks import ROOT
 
-PAGES = ["README.md", "docs/guide.md"]
+PAGES = ["README.md", *(f"docs/{name}.md" for name in ("guide", "steps", "long-evaluations"))]
 
 
 @pytest.mark.ranks(1, 2)
@@ -24,6 +24,8 @@ def test_snippets_run(page, tmp_path, monkeypatch):
     names = {"gatherlib": gatherlib, "DataLoader": DataLoader, "cross_entropy": cross_entropy}
     names["dataset"] = [{"x": torch.rand(4), "label": i % 3, "text": str(i)} for i in range(9)]
     names["model"] = torch.nn.Linear(4, 3)
+    names["optimizer"] = torch.optim.SGD(names["model"].parameters(), lr=0.1)
+    names["torch"] = torch
     for snippet in snippets:
         exec(snippet, names)
 
@@ -32,3 +34,21 @@ def test_links_lead_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_the_troubleshooting_page_quotes_real_messages():
+    source = "".join(file.read_text() for file in ROOT.glob("gatherlib/**/*.py"))
+    source = re.sub(r'"\s+f?"', "", source)  # Messages are written over several lines.
+    for row in re.findall(r"^\| (`.*?) \|", (ROOT / "docs/troubleshooting.md").read_text(), re.M):
+        for message in re.findall("`(.*?)`", row):
+            assert message in source
+
+
+def test_each_layer_imports_only_from_those_above_it():
+    table = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/architecture.md").read_text(), re.M)
+    rows = [re.findall(r"`(\w+)(?:/|\.py)`", row) for row in table]
+    level = {name: number for number, names in enumerate(rows) for name in names}
+    for file in ROOT.glob("gatherlib/**/*.py"):
+        layer = file.relative_to(ROOT / "gatherlib").parts[0].removesuffix(".py")
+        for name in re.findall(r"from gatherlib(?:\.| import )(\w+)", file.read_text()):
+            assert layer.startswith("__") or level[name] <= level[layer], f"{file} imports {name}"

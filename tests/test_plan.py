@@ -119,6 +119,7 @@ def test_files_as_people_save_them(name, tokenizer, tmp_path):
         ("a.csv", as_csv(header="body"), "no column 'text' or 'messages'.*'id', 'body'"),
         ("a.csv", as_lines(["text", "one, two"]), "Put quotes"),
         ("a.csv", as_lines(["text", "one", "two, three"]), "line 3"),
+        ("a.csv", as_lines(["id,text", "1,a", "2,"]), "None for row 2"),
         ("a.csv", as_csv(encoding="utf-16"), "UTF-8"),
         ("a.txt", as_lines([]), "no rows"),
         ("a.jsonl", as_lines(['{"text": "a"}', '{"text": null}']), "None for row 2"),

@@ -24,7 +24,7 @@ _LABELS = {
     "last_window": "batches in the last window",
     "rows": "len(dataset) would claim: sequences",
     "steps_per_epoch_by_rows": "len(dataset) would claim: steps per epoch",
-    "empty_rows_skipped": "empty rows skipped (see --keep-empty-rows)",
+    "empty_rows_skipped": "empty rows skipped",
 }
 
 
@@ -43,7 +43,7 @@ def register(commands: Any) -> None:
     data("--name", help="the configuration of a hub data set")
     data("--column", help="of texts or of chats (default: text, or else messages)")
     data("--formatter", metavar="FILE.py:FUNCTION", help="makes a row's text; or MODULE:FUNCTION")
-    data("--keep-empty-rows", action="store_true", help="count blank rows of text and CSV files")
+    data("--keep-empty-rows", action="store_true", help="count the blank lines of a text file")
 
     pack = parser.add_argument_group("packing").add_argument
     pack("--seq-length", type=int, metavar="N")

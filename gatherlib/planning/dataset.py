@@ -61,7 +61,8 @@ def plan_dataset(
 
     seen: Counter[str] = Counter()
     # In these files, a blank line is layout. In the others, an empty text was put there.
-    skips_blanks = files.builder_of(dataset) in ("csv", "text") and not keep_empty_rows
+    kind = files.builder_of(dataset)
+    skips_blanks = kind == "csv" or (kind == "text" and not keep_empty_rows)
 
     def without_blanks(rows: Iterable[Any]) -> Iterator[Any]:
         for row in rows:

@@ -63,6 +63,8 @@ def _open(source: str | Path, split: str, name: str | None, columns: Iterable[st
     if builder and not path.is_file():
         raise GatherError(f"There is no file {source}.")
     if builder:
+        if not path.stat().st_size:
+            raise GatherError(f"{source} is empty: it has no rows.")
         if split != "train":
             raise GatherError(f"A single file has no split {split!r}. Leave the split out.")
         options = _csv_options(path, columns) if builder == "csv" else {}
@@ -114,6 +116,7 @@ def _csv_options(path: Path, columns: Iterable[str]) -> dict[str, Any]:
         "index_col": False if len(first) > len(names) else None,
         "converters": as_text,
         "keep_default_na": False,
+        "na_values": [""],
     }
 
 

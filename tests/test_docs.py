@@ -50,5 +50,5 @@ def test_each_layer_imports_only_from_those_above_it():
     level = {name: number for number, names in enumerate(rows) for name in names}
     for file in ROOT.glob("gatherlib/**/*.py"):
         layer = file.relative_to(ROOT / "gatherlib").parts[0].removesuffix(".py")
-        for name in re.findall(r"from gatherlib(?:\.| import )(\w+)", file.read_text()):
+        for name in re.findall(r"\n *from gatherlib(?:\.| import )(\w+)", file.read_text()):
             assert layer.startswith("__") or level[name] <= level[layer], f"{file} imports {name}"

@@ -53,7 +53,7 @@ def find_loop(data: Any, timeout: float | None) -> Loop:
             "`gatherlib.gather` for data that comes from no loader."
         )
     first, *others = recent
-    group = first.record.group
+    group, first.was_asked = first.record.group, True
     if loops.are_interleaved():
         engine.refuse(
             group,

@@ -29,7 +29,10 @@ def run(group: Group, call: Call, make_parcel: Callable[[], Parcel], if_empty: A
         fault = str(error) if isinstance(error, GatherError) else repr(error)
         header = headers.write(call, [], [], fault)
     exchange = Exchange(group, header, blocks, timeout)
-    received = headers.read([frame.header for frame in exchange.frames], cause)
+    try:
+        received = headers.read([frame.header for frame in exchange.frames], cause)
+    finally:
+        cause = None  # Or its traceback and this frame would keep each other, and the loop, alive.
     arranged = headers.arrange(received, call)
     receives = call.dst is None or call.dst == group.rank
     if arranged is None:

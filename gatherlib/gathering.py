@@ -9,8 +9,9 @@ from gatherlib.groups import GroupLike, as_group
 from gatherlib.loading.loader import PreparedLoader
 from gatherlib.loading.loops import Loop
 from gatherlib.loading.steps import Pass, Step
+from gatherlib.payload import dense
 from gatherlib.payload.packing import Parcel, pack, template_of
-from gatherlib.payload.tree import flatten
+from gatherlib.payload.tree import Tree, flatten, unflatten
 
 
 def gather_for_metrics(
@@ -83,10 +84,21 @@ def _gather_step(data: Any, step: Step, loop: Loop | None, options: _Options) ->
     record = step.origin
     check_lockstep(record)
 
-    def make_parcel() -> Parcel:
+    def checked_tree() -> Tree:
         tree = flatten(data, step.size)
         if loop:
             attribution.check_skipped_steps(loop, tree)
+        return tree
+
+    # In a world of one, plain tensors need only be copied.
+    is_alone = (
+        record.group.size == 1 and not record.even_batches and all(x is None for x in options)
+    )
+    if is_alone and (copy := dense.copy_of(checked_tree())):
+        return unflatten(copy)
+
+    def make_parcel() -> Parcel:
+        tree = checked_tree()
         return Parcel(batches.pack_step(tree, step), template_of(tree))
 
     where = f"gather_for_metrics at step {step.number} of {record.name}"

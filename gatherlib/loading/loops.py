@@ -29,6 +29,8 @@ class Loop:
     steps: int = 0
     ended: bool = False
     thread: int = field(default_factory=threading.get_ident)
+    was_asked: bool = False
+    """Whether a gather has found it to be the innermost."""
     used_at_first_step: bool = False
     """If so, the loop does not read ahead."""
     gathered_step: int = 0
@@ -91,7 +93,7 @@ def _interleaved(outer: Loop, inner: Loop) -> bool:
     """Whether two running loops are zipped. A nested loop opens within one step of the outer."""
     if outer.stepped_at > inner.opened_at:
         return True
-    if outer.steps != 1 or outer.used_at_first_step:
+    if outer.steps != 1 or outer.was_asked or outer.used_at_first_step:
         return False
     # In its first step, `zip(a, tqdm(b))` looks nested, since tqdm opens `b` late. But one
     # instruction of one frame has asked for both batches.

@@ -10,6 +10,7 @@ from torch import Tensor
 from gatherlib import settings
 from gatherlib.errors import GatherError
 from gatherlib.groups import Block, Buffer
+from gatherlib.payload.tree import Container, Tree
 
 Array: TypeAlias = np.ndarray[Any, Any]
 
@@ -54,6 +55,18 @@ def to_flat_tensor(tensor: Tensor) -> Tensor:
     plain = tensor.detach().as_subclass(Tensor).resolve_conj().resolve_neg()
     # A last dimension of size 1 can be viewed as bytes, whatever the strides were.
     return plain.contiguous().view(-1).unsqueeze(-1).view(torch.uint8).view(-1)
+
+
+def copy_of(tree: Tree) -> Tree | None:
+    """What one part alone would come back as, if its fields are all dense tensors."""
+    copy = dict(tree)
+    for path, node in tree.items():
+        if type(node) is Tensor and is_dense(node) and node.is_contiguous() and not node.is_meta:
+            node = (node.detach() if node.requires_grad else node).clone()
+            copy[path] = node if node.dim() else node.unsqueeze(0)
+        elif type(node) is not Container:
+            return None
+    return copy
 
 
 def plain_tensor(tensor: Tensor) -> Tensor:

@@ -14,6 +14,8 @@ from gatherlib.wire import Exchange
 
 T = TypeVar("T")
 
+_CONFIRMED_BYTES = 128 << 20  # One rank alone may lack the memory for a larger result.
+
 
 def run(group: Group, call: Call, make_parcel: Callable[[], Parcel], if_empty: Any = None) -> Any:
     """Join all ranks' parcels. If `make_parcel` fails on one rank, every rank raises."""
@@ -39,7 +41,12 @@ def run(group: Group, call: Call, make_parcel: Callable[[], Parcel], if_empty: A
         return if_empty if receives else None
     plan, order = arranged
     sizes = [header.sizes for header in received]
-    merge = Merge(plan, order, sizes, group.direct_device) if receives else None
+
+    def allocate() -> Merge | None:
+        return Merge(plan, order, sizes, group.direct_device) if receives else None
+
+    is_huge = plan.dense_bytes > _CONFIRMED_BYTES
+    merge = confirmed(group, "allocating a result", allocate, timeout) if is_huge else allocate()
     exchange.deliver(merge.targets if merge else None, call.dst)
 
     def result() -> Any:

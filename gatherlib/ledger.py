@@ -16,6 +16,8 @@ class Ledger:
         self._owner, self.loader = owner, attribution.checked_loader(loader)
         self.group = self.loader.group
         self._is_resumable = is_resumable
+        self.loader.accumulators += 1
+        self._number = self.loader.accumulators
         self._record: Pass | None = None
         self._latest_step = -1
         self._real_batches = 0
@@ -54,7 +56,8 @@ class Ledger:
         """Describe the closing call, for the ranks to compare."""
         record = self._pass()
         record.claimed = True
-        where = f"{self._owner}.{method}({'partial=True' * partial}) for {record.name}"
+        owner = f"{self._owner} {self._number}"
+        where = f"{method}({'partial=True' * partial}) of {owner} for {record.name}"
         return Call(where, record.order if record.complete and not partial else 0, **options)
 
     def check_complete(self, partial: bool) -> None:

@@ -73,7 +73,8 @@ class Exchange:
             self._transfer(self._device, on_device, dst)
 
     def _share(self, frame: bytearray) -> list[Frame]:
-        recent = self._group.memory.frame_sizes
+        memory = self._group.memory
+        memory.exchanges, memory.loaders, recent = memory.exchanges + 1, 0, memory.frame_sizes
         capacity = _usual(recent) * 5 // 4 + _SPARE_BYTES
         while True:
             padded = frame[:capacity] if len(frame) > capacity else frame.ljust(capacity, b"\0")

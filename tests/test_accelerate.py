@@ -256,3 +256,19 @@ def test_prepare_does_not_split_accelerates_loaders_twice(split, dispatch, ranks
     if not (split or dispatch):
         rest = accelerate.skip_first_batches(stock(**options).prepare(originals[2]), 1)
         assert gathered(gatherlib.prepare(rest)) == list(range(2 * ranks, 11))
+
+
+def test_data_of_a_padded_pass_is_not_taken_for_a_plain_value():
+    accelerator = ours()
+    losses = [batch.float().mean() for batch in accelerator.prepare(DataLoader(range(9), 2))]
+    with refused("had padding.*accelerator.gather"):
+        accelerator.gather_for_metrics(torch.stack(losses))
+    assert accelerator.gather_for_metrics(torch.tensor(rank())).tolist() == [0, 1]
+    assert len(list(accelerator.prepare(DataLoader(range(12), 2)))) == 3
+    assert len(accelerator.gather_for_metrics(torch.ones(2))) == 4
+
+
+def test_a_vector_that_happens_to_be_constant_is_not_cut():
+    accelerator = ours()
+    loader = accelerator.prepare(DataLoader(range(10), 4))
+    assert len(epoch(accelerator, loader, lambda b: torch.arange(4) * (len(b) == 4))) == 12

@@ -298,3 +298,12 @@ def test_what_cannot_be_right_is_refused():
     ]:
         with refused(message):
             _ = next(iter(make())).scale
+
+
+@pytest.mark.ranks(2)
+def test_a_window_with_a_filler_has_no_common_scale():
+    (window,) = accumulate(numbers(3, 1), 2)
+    assert [window.scale for _ in window] == [2 / 3, 0 if rank() else 2 / 3]
+    if rank():
+        with refused("no common `scale`"):
+            _ = window.scale

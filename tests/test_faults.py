@@ -2,6 +2,7 @@
 
 import gc
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -217,3 +218,26 @@ def test_damaged_records_are_never_unpickled(damage):
     else:
         with refused("damaged"):
             records.load([buffer])
+
+
+@pytest.mark.ranks(2)
+def test_loaders_and_means_that_look_alike_are_not_mixed():
+    loaders = [numbers(4, 1), numbers(4, 1)]
+    with refused("not making the same call.*loader"):
+        list(loaders[rank()])
+    means = [Mean(loaders[0]), Mean(loaders[0])]
+    for _ in loaders[0]:
+        means[0].add(1, 1), means[1].add(100, 1)
+    with refused("Mean 1.*Mean 2"):
+        means[rank()].compute()
+
+
+@pytest.mark.ranks(2)
+def test_a_rank_without_the_memory_for_the_result_tells_the_others():
+    data = torch.empty(50_000_000)
+    if rank() == 1:
+        room = psutil.Process().memory_info().vms + 100_000_000
+        resource.setrlimit(resource.RLIMIT_AS, (room, room))
+    with refused("rank 1: .*MemoryError"):
+        gather(data)
+    assert gather(rank()) == [0, 1]

@@ -183,3 +183,12 @@ def test_ranks_at_different_calls_are_told_where_each_is():
                 gather_for_metrics(batch)
     with refused("different options.*dst=0.*dst=1"):
         gatherlib.gather(1, dst=rank())
+
+
+@pytest.mark.parametrize("shape", [(), (1,)])
+def test_logging_every_few_steps_up_to_a_padded_last_round(shape, ranks):
+    samples = 2 * ranks * 7 + 1
+    for number, batch in enumerate(tqdm(numbers(samples, 2), disable=rank() > 0), 1):
+        if number % 4 == 0:
+            sums = gather_for_metrics(batch.sum().view(shape))
+    assert (number, sums.tolist()) == (8, [samples - 1])

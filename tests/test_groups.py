@@ -41,6 +41,7 @@ def test_a_subgroup_without_rank_zero():
 )
 def test_model_parallel_peers_get_the_same_batches_and_count_once(shape, names, distinct):
     mesh = init_device_mesh("cpu", shape, mesh_dim_names=names)
+    dist.new_group([0, 1])  # Ranks are now in different numbers of groups.
     original = DataLoader(range(23), 2, shuffle=True)
     loader = prepare(original, group=mesh)
     got = gathered(loader)

@@ -50,7 +50,13 @@ def test_the_variables_of_slurm_and_open_mpi(prefix):
 
 
 @pytest.mark.parametrize(
-    "size, scenarios", [(3, ["subgroups", "mismatch", "early_exit"]), (2, ["huge"]), (3, ["late"])]
+    "size, scenarios",
+    [
+        (3, ["subgroups", "mismatch", "early_exit"]),
+        (2, ["huge"]),
+        (3, ["late"]),
+        (2, ["fails_first"]),
+    ],
 )
 def test_mpi(size, scenarios):
     output = run("mpiexec", "-n", size, sys.executable, "tests/scripts/mpi.py", *scenarios)

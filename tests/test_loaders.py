@@ -1,15 +1,25 @@
 """Any loader gives the rows of one process."""
 
+import collections
 import itertools
 import logging
 import os
 import random
+import threading
 import warnings
 
+import numpy as np
+import pandas
 import pytest
 import torch
 import torch.distributed as dist
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, SubsetRandomSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    SubsetRandomSampler,
+    random_split,
+)
 
 import gatherlib
 from gatherlib import gather_for_metrics, prepare
@@ -26,6 +36,19 @@ def refilled_batches():
         yield batch
 
 
+def refilling(buffer):
+    for start in range(0, 14, 2):
+        buffer[:] = (
+            torch.arange(start, start + 2) if torch.is_tensor(buffer) else [start, start + 1]
+        )
+        yield buffer
+
+
+class Refilling(Stream):
+    def __iter__(self):
+        return refilling(torch.zeros(2))
+
+
 class EveryOther(DataLoader):
     def __iter__(self):
         return itertools.islice(super().__iter__(), 0, None, 2)
@@ -39,6 +62,10 @@ LOADERS = {
     "no length": lambda: DataLoader(range(9), batch_size=2, sampler=Drawn(lambda: range(9))),
     "no batch size": lambda: DataLoader(range(6), batch_sampler=[[0, 1, 2], [3], [4, 5]]),
     "refilled list": lambda: DataLoader(range(7), batch_sampler=Drawn(refilled_batches)),
+    "refilled array": lambda: DataLoader(
+        range(14), batch_sampler=Drawn(lambda: refilling(np.zeros(2, int)))
+    ),
+    "refilled batch": lambda: DataLoader(Refilling(None), batch_size=None),
     "drop_last": lambda: DataLoader(range(11), batch_size=2, drop_last=True),
     "inner drop_last": lambda: DataLoader(
         range(99), batch_sampler=BatchSampler(range(10), 4, True)
@@ -255,6 +282,9 @@ def test_distributed_samplers_that_cannot_be_undone_are_refused():
         lambda: DataLoader(range(8), batch_size=2 + rank()),
         lambda: DataLoader(Stream(range(rank(), 10, 2)), batch_size=2),
         lambda: DataLoader(Stream(range(rank()))),
+        lambda: DataLoader(random_split(range(20), [12, 8])[1]),
+        lambda: [pandas.DataFrame({"x": [rank()]})],
+        lambda: [collections.deque([rank()])],
         lambda: DataLoader(Stream(range(8 + rank())), batch_size=2),
         lambda: DataLoader(Stream([*range(8), f"late {rank()}"]), collate_fn=list),
     ],
@@ -354,3 +384,43 @@ def test_what_is_no_loader_is_refused():
         prepare(DataLoader(range(3)), group="world")
     with refused("that `gatherlib.prepare` returned"):
         gatherlib.Collector(DataLoader(range(3)))
+
+
+@pytest.mark.ranks(1, 2)
+def test_a_generator_that_refills_its_batch():
+    assert gathered(prepare(refilling([]))) == list(range(14))
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("data", [range(6), Stream(range(6))])
+def test_even_batches_with_a_collate_fn_that_sorts(data):
+    original = DataLoader(data, 4, collate_fn=lambda rows: torch.tensor(sorted(rows)[::-1]))
+    loader = prepare(original, even_batches=True)
+    assert gathered(loader) == [3, 2, 1, 0, 5, 4] and {len(batch) for batch in loader} == {4}
+    original = DataLoader(data, 4, collate_fn=lambda rows: (torch.tensor(rows), len(rows)))
+    loader = prepare(original, even_batches=True)
+    assert gathered(loader, lambda batch: batch[0][: batch[1]]) == list(range(6))
+
+
+@pytest.mark.ranks(1, 2)
+def test_a_wrapper_around_a_prepared_loader_is_not_dealt_again():
+    for sharded in (False, True):
+        with refused("wraps a prepared one"):
+            list(prepare((batch for batch in numbers(5, 2)), sharded=sharded))
+
+
+@pytest.mark.ranks(2)
+def test_a_counted_loop_without_fillers():
+    loader = numbers(5, 2, even_steps=False)
+    results, batches = gatherlib.Collector(loader), iter(loader)
+    for _ in range(len(loader)):
+        results.add(next(batches))
+    assert results.gather().tolist() == list(range(5))
+
+
+def test_a_sampler_that_cannot_be_copied_has_its_remainder_later():
+    sampler = Growing()
+    sampler.lock = threading.Lock()
+    loader = prepare(DataLoader(range(9), 2, sampler=sampler))
+    assert loader.remainder is None
+    assert {loader.remainder for _ in loader} == {1}

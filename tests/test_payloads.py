@@ -35,6 +35,12 @@ class Boxes(torch.Tensor):
     pass
 
 
+def with_labels(batch):
+    output = SequenceClassifierOutput(logits=batch)
+    output["labels"] = batch
+    return output
+
+
 def texts(batch):
     return [f"é{i}" for i in batch.tolist()]
 
@@ -47,6 +53,8 @@ PAYLOADS = {
     "dataclass": Scaled,
     "ordered dict": lambda b: collections.OrderedDict(z=b, a=b),
     "model output": lambda b: SequenceClassifierOutput(logits=b, hidden_states=(b, b)),
+    "model output with a further key": with_labels,
+    "collated batch": lambda b: [b, tuple(texts(b))],
     "encoding": lambda b: BatchEncoding({"input_ids": b}),
     "list of fields": lambda b: [b, b[:, None] * 2.0],
     "rows": lambda b: [[None, i, i / 2, {"id": i}, (i, "s")][i % 5] for i in b.tolist()],
@@ -213,6 +221,16 @@ def test_a_list_of_tensors_per_sample_needs_rows():
 def test_the_strings_of_tuple_samples_are_rows():
     loader = gatherlib.prepare(DataLoader([(i, str(i)) for i in range(7)], batch_size=2))
     assert gathered(loader, lambda batch: batch[1]) == list("0123456")
+    assert collected(gatherlib.prepare(list(loader.original)))[1] == tuple("0123456")
+
+
+def test_a_mapping_that_cannot_be_rebuilt_is_refused():
+    class Output(dict):
+        def __init__(self, pred=None, label=None):
+            super().__init__(pred=pred, label=label)
+
+    with refused("cannot be built from its items"):
+        gather(Output([1], [2]))
 
 
 @pytest.mark.ranks(3)

@@ -46,10 +46,12 @@ def chats(rows):
 
 
 @pytest.mark.parametrize("packing", ["none", "wrapped", "bfd", "bfd_split"])
-@pytest.mark.parametrize("column", ["text", "messages"])
+@pytest.mark.parametrize("column", ["text", "messages", "completion"])
 def test_the_counts_are_those_of_trls_trainer(packing, column, tokenizer, tmp_path):
     rows = [*corpus(2300), "", "done<|endoftext|>"] if column == "text" else chats(1100)
-    dataset = datasets.Dataset.from_dict({column: rows})
+    rows = corpus(300) if column == "completion" else rows
+    others = {"completion": "prompt", "messages": "text"}.get(column, "note")
+    dataset = datasets.Dataset.from_dict({column: rows, others: ["Say:\n"] * len(rows)})
     packs = {"packing": True, "packing_strategy": packing} if packing != "none" else {}
     config = trl.SFTConfig(tmp_path, max_length=200, use_cpu=True, bf16=False, **packs)
     model = GPT2LMHeadModel(GPT2Config(n_embd=4, n_layer=1, n_head=1))
@@ -116,7 +118,7 @@ def test_files_as_people_save_them(name, tokenizer, tmp_path):
 @pytest.mark.parametrize(
     "name, write, message",
     [
-        ("a.csv", as_csv(header="body"), "no column 'text' or 'messages'.*'id', 'body'"),
+        ("a.csv", as_csv(header="body"), "no column 'messages' or 'text'.*'id', 'body'"),
         ("a.csv", as_lines(["text", "one, two"]), "Put quotes"),
         ("a.csv", as_lines(["text", "one", "two, three"]), "line 3"),
         ("a.csv", as_lines(["id,text", "1,a", "2,"]), "None for row 2"),

@@ -115,3 +115,14 @@ def test_workers_of_different_ranks_and_passes_augment_differently():
 
     loader = prepare(DataLoader(Noise(), shuffle=True, num_workers=1))
     assert len({*gathered(loader), *gathered(loader)}) == 8
+
+
+@pytest.mark.ranks(2)
+def test_a_sampler_that_shuffles_in_set_epoch():
+    class Reshuffled(list):
+        def set_epoch(self, epoch):
+            np.random.shuffle(self)
+
+    loader = prepare(DataLoader(range(9), 2, sampler=Reshuffled(range(9))))
+    loader.set_epoch(1)
+    assert gathered(loader) == np.random.RandomState(0).permutation(9).tolist()

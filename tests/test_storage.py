@@ -351,3 +351,24 @@ def test_arguments_that_make_no_sense(tmp_path):
     with refused("Create it just before"):
         for batch in loader:
             Collector(loader, folder=tmp_path).add(batch)
+
+
+@pytest.mark.ranks(2)
+def test_a_recomputed_piece_is_not_taken_for_its_damaged_copy(tmp_path, monkeypatch):
+    monkeypatch.setattr(writer, "_PIECE_BYTES", 1)
+    evaluate(tmp_path, DataLoader(range(4)))[0].finish()
+    everyones("finished")
+    if rank() == 0:
+        pieces.pieces_in(tmp_path)[1].write_bytes(b"torn")
+    everyones("damaged")
+    evaluate(tmp_path, DataLoader(range(4)))[0].finish()
+    assert Results(tmp_path).read()["id"].tolist() == [0, 1, 2, 3]
+
+
+def test_the_stored_pad_value_is_that_of_the_latest_run(tmp_path):
+    interrupted(tmp_path, DataLoader(range(3)), data=lambda ids: torch.ones(1, ids + 1))
+    loader = numbers(3, 1)
+    results = Collector(loader, folder=tmp_path, resume="model-a", pad_value=np.int64(-1))
+    for ids in loader:
+        results.add(torch.ones(1, ids + 1))
+    assert results.gather()[0].tolist() == Results(tmp_path).read()[0].tolist() == [1, -1, -1]

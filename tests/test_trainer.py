@@ -1,5 +1,6 @@
 """transformers' Trainer, on real ranks."""
 
+import copy
 import itertools
 
 import numpy as np
@@ -8,7 +9,12 @@ import torch
 import transformers
 from torch.utils.data import IterableDataset
 
-from gatherlib.integrations.transformers import ExactEpochs, ExactEvaluation, Trainer
+from gatherlib.integrations.transformers import (
+    ExactEpochs,
+    ExactEvaluation,
+    Seq2SeqTrainer,
+    Trainer,
+)
 
 from ranks import refused
 from samples import Stream
@@ -124,3 +130,38 @@ def test_evaluation_during_training(tmp_path):
     trainer = Trainer(Echo(), arguments, train_dataset=rows(8), eval_dataset=rows(11))
     trainer.train()
     assert [x["eval_loss"] for x in trainer.state.log_history if "eval_loss" in x] == [5, 5]
+
+
+def test_a_subclass_with_its_own_prediction_step_and_gathers(tmp_path):
+    seen = []
+
+    class Own(Trainer):
+        def prediction_step(self, model, inputs, *arguments, **options):
+            seen.extend(self.accelerator.gather_for_metrics(inputs["x"]).tolist())
+            assert len(self.accelerator.gather(inputs["x"])) >= len(inputs["x"])
+            return 100 * inputs["x"].float().mean(), inputs["x"], inputs["labels"]
+
+    trainer = Own(Echo(), settings(tmp_path))
+    output = trainer.predict(rows(11))
+    assert output.predictions.tolist() == seen == list(range(11))
+    assert output.metrics["test_loss"] == 500
+    assert not {"gather", "pad_across_processes"} & vars(trainer.accelerator).keys()
+
+
+def test_generation_gives_what_the_stock_trainer_gives_in_one_process(tmp_path):
+    torch.manual_seed(0)
+    shape = {"d_model": 8, "d_ff": 8, "d_kv": 4, "num_layers": 1, "num_heads": 1}
+    config = transformers.T5Config(30, **shape, decoder_start_token_id=0, eos_token_id=None)
+    arguments = transformers.Seq2SeqTrainingArguments(
+        tmp_path, use_cpu=True, predict_with_generate=True, per_device_eval_batch_size=2
+    )
+    data = [dict.fromkeys(["input_ids", "labels"], torch.randint(1, 30, (3,))) for _ in range(5)]
+    model = transformers.T5ForConditionalGeneration(config).eval()
+    alone = transformers.Seq2SeqTrainer(copy.deepcopy(model), arguments)
+    alone._gen_kwargs = {}
+    batches = torch.utils.data.DataLoader(data, 2)
+    want = [
+        row.tolist() for b in batches for row in alone.prediction_step(alone.model, b, False)[1]
+    ]
+    got = Seq2SeqTrainer(model, arguments).predict(data).predictions
+    assert [row[row != -100].tolist() for row in got] == want

@@ -41,7 +41,7 @@ def register(commands: Any) -> None:
     data("--tokenizer", help="a name or a folder")
     data("--split", default="train", help="default: train")
     data("--name", help="the configuration of a hub data set")
-    data("--column", help="of texts or of chats (default: text, or else messages)")
+    data("--column", help="of texts or of chats (default: messages, or else text)")
     data("--formatter", metavar="FILE.py:FUNCTION", help="makes a row's text; or MODULE:FUNCTION")
     data("--keep-empty-rows", action="store_true", help="count the blank lines of a text file")
 

@@ -25,6 +25,10 @@ class Memory:
     frame_sizes: deque[int] = field(default_factory=lambda: deque([0], maxlen=32))
     classes: set[tuple[frozenset[str], int | None]] = field(default_factory=set)
     """The classes that have been rebuilt without a fault, each with the `dst` of that call."""
+    exchanges: int = 0
+    passes: int = 0
+    loaders: int = 0
+    """Those prepared since the latest exchange."""
     failure: str | None = None
 
 

@@ -16,7 +16,7 @@ from gatherlib import settings
 from gatherlib.errors import GatherError
 from gatherlib.groups import mesh, restarts
 from gatherlib.groups.base import Alone, Group
-from gatherlib.groups.launchers import Launch, current_launch, meeting_point
+from gatherlib.groups.launchers import Launch, current_launch, local_size, meeting_point
 from gatherlib.groups.torch_group import TorchGroup, backends_of
 
 if TYPE_CHECKING:
@@ -37,8 +37,8 @@ _mpi_world: Group | None = None
 def init(backend: Backend | None = None, *, timeout: float | None = None) -> Group:
     """Join the job that a launcher started, or adopt the process group that exists.
 
-    It selects this rank's GPU, unless CUDA is in use already. It is safe to call twice. Without a
-    launcher it returns a world of one.
+    It selects this rank's GPU, unless the script has chosen one. It is safe to call twice.
+    Without a launcher it returns a world of one.
 
     Args:
         backend: By default Gloo, with NCCL beside it for CUDA tensors. Under `mpiexec` without
@@ -119,7 +119,7 @@ def _join(launch: Launch, backend: Backend | None, timeout: float | None) -> Non
     os.environ.update(MASTER_ADDR=place[0], MASTER_PORT=place[1], WORLD_SIZE=str(launch.size))
     os.environ.update(RANK=str(launch.rank), LOCAL_RANK=str(launch.local_rank))
     # NCCL refuses two ranks on one GPU.
-    has_own_gpu = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    has_own_gpu = torch.cuda.device_count() >= local_size()
     default = "cpu:gloo,cuda:nccl" if has_own_gpu and dist.is_nccl_available() else "gloo"
     limit = timedelta(seconds=timeout) if timeout else None
     # The group's own limit would cut a longer GATHERLIB_TIMEOUT short.
@@ -147,13 +147,22 @@ def _join_mpi() -> Group:
         )
     from mpi4py import MPI
 
-    _mpi_world = _checked(as_group(MPI.COMM_WORLD))
+    if _mpi_world is None:
+        world = _checked(as_group(MPI.COMM_WORLD))
+        world.all_gather(bytearray(b"\1"), settings.timeout())  # From here on, an exit is noticed.
+        _mpi_world = world
     return _mpi_world
 
 
 def _select_gpu(launch: Launch | None) -> None:
-    if launch and torch.cuda.is_available() and not torch.cuda.is_initialized():
-        torch.cuda.set_device(launch.local_rank % torch.cuda.device_count())
+    cuda = torch.cuda
+    if launch and cuda.is_available():
+        local = launch.local_rank % cuda.device_count()
+        # A script may have put its model on the right GPU without selecting that.
+        if not cuda.is_initialized() or (
+            cuda.memory_allocated(local) and not cuda.memory_allocated()
+        ):
+            cuda.set_device(local)
 
 
 def _adopt(process_group: dist.ProcessGroup) -> Group:

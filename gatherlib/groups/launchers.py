@@ -40,6 +40,12 @@ def current_launch() -> Launch | None:
     return None
 
 
+def local_size() -> int:
+    """The ranks on this host that see the same GPUs. Slurm gives each task its own view."""
+    names = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
+    return next((_integer(name) for name in names if name in os.environ), 1)
+
+
 def meeting_point() -> tuple[str, str] | None:
     """The host and port where a torch process group can be set up, if the job has them."""
     if "MASTER_ADDR" in os.environ:

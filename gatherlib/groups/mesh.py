@@ -1,6 +1,7 @@
 """Splits a DeviceMesh into the ranks that share the data, and those that share a model."""
 
 from collections.abc import Sequence
+from math import prod
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
@@ -39,12 +40,13 @@ def _along(mesh: DeviceMesh, dims: Sequence[int]) -> dist.ProcessGroup | None:
     dims = [dim for dim in dims if mesh.size(dim) > 1]
     if len(dims) < 2:
         return mesh.get_group(dims[0]) if dims else None
-    here = mesh.get_coordinate() or ()
-    ranks = mesh.mesh[tuple(slice(None) if dim in dims else at for dim, at in enumerate(here))]
-    # Only the members take part, so this also works on a mesh over some of the job's ranks.
-    group: dist.ProcessGroup = dist.new_group(
-        ranks.flatten().tolist(),
-        backend=dist.get_backend_config(mesh.get_group(dims[0])),
-        use_local_synchronization=True,
-    )
+    others = [dim for dim in range(mesh.ndim) if dim not in dims]
+    slices = mesh.mesh.permute(*others, *dims).reshape(-1, prod(map(mesh.size, dims)))
+    backend = dist.get_backend_config(mesh.get_group(dims[0]))
+    group: dist.ProcessGroup
+    if mesh.size() == dist.get_world_size():
+        group, _ = dist.new_subgroups_by_enumeration(slices.tolist(), backend=backend)
+    else:  # Only the members are here. torch then needs them to be in equally many groups.
+        (ranks,) = [ranks for ranks in slices.tolist() if dist.get_rank() in ranks]
+        group = dist.new_group(ranks, backend=backend, use_local_synchronization=True)
     return group

@@ -138,11 +138,15 @@ class TorchGroup(Group):
     def _wait_on_host(self, work: Any, timeout: float | None) -> None:
         def finished() -> bool:
             time.sleep(0)
-            return bool(work.is_completed())
+            # Only NCCL's operations can be polled. Gloo stands in for it in the tests.
+            if work.is_completed() or "nccl" not in self.backend:
+                try:
+                    return bool(work.wait())
+                except RuntimeError as error:
+                    raise waiting.Lost(error) from error
+            return False
 
-        if timeout is not None:  # Otherwise NCCL's own watchdog keeps the time.
-            self._wait(finished, tuple, timeout)
-        work.wait()
+        self._wait(finished, tuple, timeout)
 
     def _wait(
         self,

@@ -1,5 +1,6 @@
 """`deepspeed.initialize` for any DataLoader, also one with a batch sampler and no batch size."""
 
+import copy
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -32,8 +33,11 @@ def fill_config(config: Mapping[str, Any] | str | Path, loader: Any) -> dict[str
 
 def initialize(
     args: Any = None,
-    *,
+    model: Any = None,
+    optimizer: Any = None,
+    model_parameters: Any = None,
     training_data: Any = None,
+    *,
     config: Any = None,
     group: GroupLike = None,
     even_batches: bool = False,
@@ -45,13 +49,16 @@ def initialize(
     go to `gatherlib.prepare`.
     """
     gatherlib.init()
+    config = arguments.pop("config_params", None) if config is None else config
     is_loader = isinstance(training_data, (DataLoader, gatherlib.PreparedLoader))
     if is_loader and config is None and getattr(args, "deepspeed_config", None):
-        args = type(args)(**vars(args))
+        args = copy.copy(args)
         config, args.deepspeed_config = args.deepspeed_config, None
     if is_loader and config is not None:
         config = fill_config(config, training_data)
-    engine, optimizer, _, scheduler = deepspeed.initialize(args, config=config, **arguments)
+    engine, optimizer, _, scheduler = deepspeed.initialize(
+        args, model, optimizer, model_parameters, config=config, **arguments
+    )
     if training_data is None:
         return engine, optimizer, None, scheduler
     if group is None and not isinstance(training_data, gatherlib.PreparedLoader):

@@ -3,13 +3,14 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import transformers
 from transformers.trainer_pt_utils import find_batch_size
 
 import gatherlib
-from gatherlib.integrations.accelerate.metrics import through_tensors
+from gatherlib.integrations.accelerate.metrics import as_objects, through_tensors
 from gatherlib.loading import samplers
 from gatherlib.planning.steps import check_count
 from gatherlib.training.counting import count_up_to
@@ -79,7 +80,8 @@ class ExactEvaluation:
 
     accelerator: Any
     args: Any
-    _pass: "_Pass | None" = None
+    model: Any
+    prediction_step: Any
     _prepared: "tuple[Any, gatherlib.PreparedLoader[Any]] | None" = None
 
     def evaluation_loop(self, dataloader: Any, *arguments: Any, **options: Any) -> Any:
@@ -92,22 +94,31 @@ class ExactEvaluation:
         if not (self._prepared and self._prepared[0] is dataloader):  # Persistent workers
             self._prepared = dataloader, gatherlib.prepare(dataloader)
         as_rows = self.args.eval_use_gather_object
-        self._pass = current = _Pass(self._prepared[1], self.accelerator, as_rows)
-        self.gather_function = current.gather
+        current = _Pass(self._prepared[1], self.accelerator, as_rows)
+        self.gather_function, own_step = current.gather, self.prediction_step
+
+        # Around the outermost method, so that it sees what a subclass returns.
+        def prediction_step(model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
+            if getattr(self.args, "predict_with_generate", False) and current.step.place:
+                _settle(self.model.generation_config)
+            size = find_batch_size(inputs)
+            result = own_step(model, inputs, *arguments, **options)
+            current.after_prediction(result[0], size)
+            return result
+
         # Each batch's loss must be its own mean, not a share of its round's.
-        with _replaced(self.args, "average_tokens_across_devices", False):
+        with (
+            _replaced(self.args, average_tokens_across_devices=False),
+            _replaced(self, prediction_step=prediction_step),
+        ):
             trainer: Any = super()
             output = trainer.evaluation_loop(current, *arguments, **options)
-        self._pass = None
         return output._replace(num_samples=sum(gatherlib.gather(current.samples)))
 
-    def prediction_step(self, model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
-        trainer: Any = super()
-        size = find_batch_size(inputs)
-        result = trainer.prediction_step(model, inputs, *arguments, **options)
-        if self._pass is not None:
-            self._pass.after_prediction(result[0], size)
-        return result
+
+def _settle(config: Any) -> None:
+    """Seq2SeqTrainer fills in defaults after the first batch, and that changes the length limit."""
+    config.update(**config._get_default_generation_params(), defaults_only=True)
 
 
 class Trainer(ExactEvaluation, transformers.Trainer):
@@ -123,7 +134,6 @@ class _Pass:
 
     def __init__(self, loader: gatherlib.PreparedLoader[Any], accelerator: Any, as_rows: bool):
         self._loader, self._accelerator, self._as_rows = loader, accelerator, as_rows
-        self.dataset = getattr(loader, "dataset", None)
         self.end_of_dataloader = False
         self.samples = 0
         self._loss: Any = None
@@ -131,16 +141,17 @@ class _Pass:
     def __len__(self) -> int:
         return len(self._loader)
 
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
     def __iter__(self) -> Iterator[Any]:
         state = self._accelerator.gradient_state  # `batch_eval_metrics` asks it for the last step.
         state._add_dataloader(self)
         try:
             for batch in self._loader:
                 self.end_of_dataloader = self._loader.step.last
-                try:
+                with _replaced(self._accelerator, **self._safe_methods()):
                     yield batch
-                finally:
-                    vars(self._accelerator).pop("pad_across_processes", None)
         finally:
             state._remove_dataloader(self)
 
@@ -156,20 +167,36 @@ class _Pass:
     def gather(self, data: Any) -> Any:
         if self._loss is not None:  # Trainer gathers the loss first, repeated for a full batch.
             data, self._loss = self._loss, None
+        return self._gather_for_metrics(data, self._as_rows and isinstance(data, list))
 
-        def gather(data: Any) -> Any:
-            return gatherlib.gather_for_metrics(data, step=self._loader.step, pad_value=_PAD)
+    def _gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        gather = partial(gatherlib.gather_for_metrics, step=self._loader.step, pad_value=_PAD)
+        return (
+            gather(as_objects(input_data))
+            if use_gather_object
+            else through_tensors(input_data, gather)
+        )
 
-        if self._as_rows and isinstance(data, list):
-            return gather(gatherlib.Rows(data))
-        return through_tensors(data, gather)
+    def _safe_methods(self) -> dict[str, Any]:
+        """Subclasses gather on their own, and Accelerate's gathers abort on a short batch."""
+        if self._loader.group.size == 1:
+            gather = self._accelerator.gather
+        else:
+            gather = partial(through_tensors, gather=gatherlib.gather)
+        return {
+            "gather": gather,
+            "gather_for_metrics": self._gather_for_metrics,
+            "pad_across_processes": self._accelerator.pad_across_processes,
+        }
 
 
 @contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    before = getattr(owner, name)
-    setattr(owner, name, value)
+def _replaced(owner: Any, **attributes: Any) -> Iterator[None]:
+    before = {name: value for name, value in vars(owner).items() if name in attributes}
+    vars(owner).update(attributes)
     try:
         yield
     finally:
-        setattr(owner, name, before)
+        for name in attributes:
+            del vars(owner)[name]
+        vars(owner).update(before)

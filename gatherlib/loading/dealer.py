@@ -1,17 +1,16 @@
 """Starts a pass: the ranks agree on random numbers, draw, and check that they drew the same."""
 
 import weakref
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from itertools import count
 from typing import Any
 
 from gatherlib import engine
 from gatherlib.errors import GatherError, by_rank
 from gatherlib.groups import Group
 from gatherlib.headers import SHARDED_ADVICE
-from gatherlib.loading import balancing, dealing, randomness, samplers, skipping
+from gatherlib.loading import balancing, dealing, fingerprint, loops, randomness, samplers, skipping
 from gatherlib.loading.dealing import Batch, Turn
 from gatherlib.loading.indexed import Indexed
 from gatherlib.loading.options import Options, Replay
@@ -20,14 +19,15 @@ from gatherlib.loading.source import Deal, Drawing, Loaded, Opened, Source
 from gatherlib.loading.steps import Pass
 from gatherlib.loading.streamed import Streamed, is_plain
 
-_pass_numbers = count()
-
 
 class Dealer:
     """Everything about a prepared loader that stays the same from pass to pass."""
 
     def __init__(self, loader: Any, group: Group, options: Options) -> None:
         self.loader, self.group, self.options = loader, group, options
+        # Counted since the latest exchange, so that one rank's extra loader does no lasting harm.
+        group.memory.loaders += 1
+        self._name = f"loader {group.memory.exchanges}.{group.memory.loaders}"
         self._splitters = samplers.splitting_samplers(loader, group.size)
         # A DistributedSampler's parts hold padding. Undoing its split is what removes that.
         self.sharded = options.sharded and not self._splitters
@@ -62,8 +62,16 @@ class Dealer:
         return recut.count(batches) if recut and batches is not None else batches
 
     def set_epoch(self, epoch: int) -> None:
-        with self.unsplit():
-            samplers.set_epoch(self.loader, epoch)
+        listeners = samplers.epoch_listeners(self.loader)
+        # A sampler may shuffle itself now, and not when it is read.
+        sources = samplers.generators_of(self.loader) if listeners and self._sharers() else []
+        states = randomness.states_of(sources)
+        for group in self._sharers() if sources else ():
+            where = f"set_epoch with {len(sources)} generators"
+            states = engine.share(group, where, [] if group.rank else states)[0]
+        with randomness.SharedRandom(sources, states).drawing(), self.unsplit():
+            for part in listeners:
+                part.set_epoch(epoch)
 
     def next_remainder(self) -> int | None:
         if self.sharded or self.balances:
@@ -84,7 +92,10 @@ class Dealer:
             compared=bool(replay or (self._sharers() and not options.dispatch)),
             replayable=replay is not None,
         )
-        turns, furthest = self._open(record, deal)
+        # The saved run has made this pass's draws already.
+        is_resumed = replay is not None and replay.steps > 0
+        with randomness.untouched(randomness.sources_in([]) if is_resumed else []):
+            turns, furthest = self._open(record, deal)
         if replay and replay.on_start and (on_start := replay.on_start()):
             on_start(record)
         if self.sharded and group.size > 1:
@@ -92,7 +103,7 @@ class Dealer:
         elif not self.balances:
             record.remainder = dealing.remainder_from(furthest)
             if furthest and furthest.last:
-                record.idle_last_round = furthest.number if furthest.idle else None
+                record.idle_last_round = furthest if furthest.idle else None
                 record.in_lockstep |= furthest.round_batches == group.size and not options.balance
         return record, turns
 
@@ -110,16 +121,18 @@ class Dealer:
         if states and replay:
             states[: len(replay.random)] = replay.random
         where = (
-            f"starting a pass with even_batches={self.even_batches}, sharded={self.sharded}, "
-            f"even_steps={self.options.even_steps}, balance={self.options.balance}, "
+            f"starting a pass over {self._name} with even_batches={self.even_batches}, "
+            f"even_steps={self.options.even_steps}, sharded={self.sharded}, "
+            f"balance={self.options.balance}, "
             f"{len(sources)} generators and {self._steps_to_skip(replay)} steps to skip"
         )
         length = self.batch_count() if self.follows_others else None
         token = balancing.new_token() if self.balances else ""
-        offer = (next(_pass_numbers), token, states if self.shares_data else None, length)
+        offer = (token, states if self.shares_data else None, length)
         offers = engine.share(group, where, offer)
-        number, token, first_states, _ = offers[0]
-        states = first_states or states
+        group.memory.passes += 1
+        token, first_states, _ = offers[0]
+        states, number = first_states or states, group.memory.passes
         if group.peers:
             states = engine.share(group.peers, where, [] if group.peers.rank else states)[0]
         self.lengths = [offer[-1] for offer in offers]
@@ -160,12 +173,16 @@ class Dealer:
         opened: list[Opened] = []
 
         def draw() -> str:
+            earlier = loops.recent()
             opened.append(self._source.open(deal))
+            if set(loops.recent()) - set(earlier):
+                raise GatherError(
+                    "This loader wraps a prepared one, which is dealt already. Loop over the "
+                    "wrapper as it is, without preparing it."
+                )
             furthest, dataset = opened[0].furthest, getattr(self.loader, "dataset", None)
             drawn = f"fingerprint {furthest.order:08x}" if furthest else "no batch"
-            if self.is_indexed and isinstance(dataset, Sized):
-                return f"a data set of {len(dataset)} samples, {drawn}"
-            return drawn
+            return f"{fingerprint.describe(dataset)}, {drawn}" if self.is_indexed else drawn
 
         # Through the engine, a failure to draw reaches every rank.
         call, drawn = engine.Call(f"starting {record.name}"), None

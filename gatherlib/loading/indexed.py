@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 from gatherlib.errors import GatherError
 from gatherlib.loading import fingerprint, samplers
+from gatherlib.loading.collating import Padding, detached
 from gatherlib.loading.dealing import Batch, Turn, padded, remainder_from
 from gatherlib.loading.shuffles import ArrayBatches
 from gatherlib.loading.source import Deal, Drawing, Loaded, Opened, variant
@@ -39,6 +40,11 @@ class Indexed:
         self._sampler: Any = getattr(loader, self._slot)
         size = getattr(self._sampler, "batch_size", None)
         self.pad_to = size if even_batches and isinstance(size, int) else None
+        # With a `collate_fn` of the user's, the batch is padded. Otherwise its indices are.
+        self._pads_indices = not self._collates or loader.collate_fn is default_collate
+        self._collate: Any = loader.collate_fn
+        if self.pad_to and not self._pads_indices:
+            self._collate = Padding(loader.collate_fn, self.pad_to)
         self._persistent: DataLoader[Any] | None = None
         self._passes = 0
 
@@ -54,7 +60,9 @@ class Indexed:
         furthest = ahead[-1] if ahead else None
 
         to_load, to_yield = tee(deal.claim(self._all_turns(ahead, turns, deal.drawing)))
-        indices = (turn.batch.content for turn in to_load if not turn.idle)
+        pad_to = self.pad_to if self._pads_indices else None
+        batches_to_load = (turn.batch for turn in to_load if not turn.idle)
+        indices = (padded(batch.content, batch.rows and pad_to) for batch in batches_to_load)
         # Each rank seeds its workers from its own generator, as the plain loader would. Where
         # the draw above advanced that generator, it has already counted this seed.
         generator.set_state(before)
@@ -67,8 +75,11 @@ class Indexed:
     def remainder(self, deal: Deal) -> int | None:
         if not samplers.has_length(self._sampler):
             return None
-        with samplers.rehearsal(self._sampler, self._loader.dataset) as sampler:
-            ahead = _draw_ahead(deal.turns(self._batches_of(sampler, sampler)), sampler)
+        try:
+            with samplers.rehearsal(self._sampler, self._loader.dataset) as sampler:
+                ahead = _draw_ahead(deal.turns(self._batches_of(sampler, sampler)), sampler)
+        except samplers.Uncopyable:
+            return None  # It is known once the pass has started.
         return remainder_from(ahead[-1] if ahead else None)
 
     def _start_sampler(self, as_if_new: bool) -> Iterator[Any]:
@@ -96,10 +107,10 @@ class Indexed:
             fetch = getattr(dataset, "__getitems__", None) or (
                 lambda keys: [dataset[k] for k in keys]
             )
-            return map(loader.collate_fn, map(fetch, indices))
+            return map(self._collate, map(fetch, indices))
         inner = self._persistent
         if inner is None:
-            inner = variant(loader, **{self._slot: _Feed()})
+            inner = variant(loader, collate_fn=self._collate, **{self._slot: _Feed()})
         if inner.persistent_workers:
             self._persistent = inner
         getattr(inner, self._slot).indices = indices
@@ -114,13 +125,13 @@ class Indexed:
 
     def _batches(self, indices: Iterable[Any]) -> Iterator[Batch]:
         for place, index in enumerate(indices):
-            if type(index) is list or isinstance(index, Iterator):
-                index = list(index)  # A sampler may refill one list for each batch.
-            elif not (self._collates or _is_batch(index)):
+            # A sampler may refill one list or array for each batch.
+            index = list(index) if isinstance(index, Iterator) else detached(index)
+            if self._collates or _is_batch(index):
+                size = len(index) and max(len(index), self.pad_to or 0)
+                yield Batch(index, len(index), size, fingerprint.of_indices(index), place)
+            else:
                 yield Batch(index, None, None, fingerprint.of_value(index), place)
-                continue
-            full = padded(index, self.pad_to)
-            yield Batch(full, len(index), len(full), fingerprint.of_indices(index), place)
 
     def _all_turns(
         self, ahead: deque[Turn], turns: Iterator[Turn], drawing: Drawing

@@ -31,6 +31,8 @@ class PreparedLoader(Generic[T]):
             _log.warning("even_batches is set to False: the loader has no batch size to pad to.")
         self.latest_pass: Pass | None = None
         self.latest_loop: loops.Loop | None = None
+        self.accumulators = 0
+        """The Collectors and Means made so far. Their numbers tell them apart between ranks."""
         self.next_replay: Replay | None = None
         """Set by whoever takes up an earlier run. It serves one pass."""
 
@@ -49,7 +51,7 @@ class PreparedLoader(Generic[T]):
         return self.latest_pass.remainder if upcoming is None and self.latest_pass else upcoming
 
     def set_epoch(self, epoch: int) -> None:
-        """Pass `epoch` on to the samplers and the data set. Nothing else changes the epoch."""
+        """Pass `epoch` on to the samplers and the data set. Every rank must call it."""
         self.dealer.set_epoch(epoch)
 
     def __len__(self) -> int:

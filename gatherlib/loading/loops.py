@@ -1,5 +1,6 @@
 """Which loops over prepared loaders are running. This is gatherlib's only "current" state."""
 
+import dis
 import inspect
 import sys
 import threading
@@ -12,6 +13,8 @@ from types import FrameType
 from gatherlib.loading.steps import Pass, Step
 
 _ENDED_LOOPS_KEPT = 8
+_PASS_ON = ("gatherlib", "tqdm", "rich")  # Their generators do not read ahead.
+_FOR = dis.opmap["FOR_ITER"]
 
 now = count(1).__next__
 """A clock that only orders events."""
@@ -25,6 +28,8 @@ class Loop:
     opened_at: int
     stepped_at: int
     callers: dict[int, int]
+    is_plain_for: bool
+    """Whether a `for` statement reads the loader, at most through a progress bar."""
     step: Step | None = None
     steps: int = 0
     ended: bool = False
@@ -33,6 +38,7 @@ class Loop:
     """Whether a gather has found it to be the innermost."""
     used_at_first_step: bool = False
     """If so, the loop does not read ahead."""
+    gathers: int = 0
     gathered_step: int = 0
     follows_gap: bool = False
     """Whether the step before `gathered_step` went by without a gather."""
@@ -57,7 +63,7 @@ _ended: list[Loop] = []
 def running(record: Pass, opened_at: int) -> Iterator[Loop]:
     """Track a loop. After a `break`, Python closes the loader's generator, which ends the block."""
     # Above this frame are the context manager's and the loader's own.
-    loop = Loop(record, opened_at, now(), _callers(sys._getframe(2)))
+    loop = _begin(record, opened_at, sys._getframe(2))
     loader = record.loader()
     # An iterator that outlives its `break` is set aside by the loader's next pass.
     _running[:] = [x for x in _running if x.record.loader() is not loader] + [loop]
@@ -101,11 +107,13 @@ def _interleaved(outer: Loop, inner: Loop) -> bool:
     return bool(frames) and all(outer.callers[frame] == inner.callers[frame] for frame in frames)
 
 
-def _callers(generator: FrameType) -> dict[int, int]:
-    """The instruction that each caller is at, through any generators up to a plain function."""
-    found = {}
+def _begin(record: Pass, opened_at: int, generator: FrameType) -> Loop:
+    """Note who asks for the first batch: through any generators, up to a plain function."""
+    frames = []
     frame = generator.f_back
     while frame:
-        found[id(frame)] = frame.f_lasti
+        frames.append(frame)
         frame = frame.f_back if frame.f_code.co_flags & inspect.CO_GENERATOR else None
-    return found
+    readers = [f for f in frames if f.f_globals.get("__name__", "").split(".")[0] not in _PASS_ON]
+    is_plain_for = len(readers) == 1 and readers[0].f_code.co_code[readers[0].f_lasti] == _FOR
+    return Loop(record, opened_at, now(), {id(f): f.f_lasti for f in frames}, is_plain_for)

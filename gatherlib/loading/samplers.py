@@ -12,6 +12,10 @@ from gatherlib.errors import GatherError
 from gatherlib.loading import randomness
 
 
+class Uncopyable(GatherError):
+    """A sampler holds something like a lock or an open file."""
+
+
 def parts_of(loader: Any) -> list[Any]:
     """The loader, its samplers and its streams, each before whatever wraps it."""
     seen = {id(loader)}
@@ -44,12 +48,10 @@ def generators_of(loader: Any) -> list[randomness.Source]:
     )
 
 
-def set_epoch(loader: Any, epoch: int) -> None:
-    """Tell every part that listens. Wrappers come last, so what they pass on prevails."""
+def epoch_listeners(loader: Any) -> list[Any]:
+    """The parts that have `set_epoch`. Wrappers come last, so what they pass on prevails."""
     parts: list[Any] = [getattr(loader, "dataset", None), *parts_of(loader)]
-    for part in {id(part): part for part in parts}.values():
-        if hasattr(part, "set_epoch"):
-            part.set_epoch(epoch)
+    return list({id(part): part for part in parts if hasattr(part, "set_epoch")}.values())
 
 
 def length_of(value: Any) -> int | None:
@@ -73,8 +75,15 @@ def has_length(sampler: Any) -> bool:
 @contextmanager
 def rehearsal(sampler: Any, dataset: Any) -> Iterator[Any]:
     """A copy to draw from without a trace. A sampler may count its passes, or shuffle itself."""
+    try:
+        double = copy.deepcopy(sampler, {id(dataset): dataset})
+    except TypeError as error:
+        raise Uncopyable(
+            f"The sampler cannot be copied ({error}), so its batches cannot be seen in advance. "
+            "Give the number yourself."
+        ) from error
     with randomness.untouched(randomness.sources_in([])):
-        yield copy.deepcopy(sampler, {id(dataset): dataset})
+        yield double
 
 
 def splitting_samplers(loader: Any, ranks: int) -> list[DistributedSampler[Any]]:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
 
-from gatherlib.loading.dealing import Batch, Round, padded
+from gatherlib.loading.dealing import Batch, Round
 
 
 class ArrayBatches:
@@ -41,8 +41,8 @@ class ArrayBatches:
 
             def batch(number: int, dealt: Any = dealt, first: int = start // size) -> Batch:
                 own = dealt[number * size : (number + 1) * size]
-                full = padded(own.tolist(), self._pad_to)
-                return Batch(full, len(own), len(full), crc32(own), first + number)
+                full = max(len(own), self._pad_to or 0)
+                return Batch(own.tolist(), len(own), full, crc32(own), first + number)
 
             is_last = start + size * ranks >= samples
             yield Round(batch, -(-len(dealt) // size), len(dealt), crc32(dealt.data), is_last)

@@ -36,7 +36,8 @@ class Step(NamedTuple):
     @property
     def is_own_last(self) -> bool:
         """Like `last`, but also on a rank that is known to sit the last round out."""
-        return self.last or self.number + 1 == self.origin.idle_last_round
+        idle = self.origin.idle_last_round
+        return self.last or (idle is not None and idle.number == self.number + 1)
 
 
 @dataclass(slots=True)
@@ -70,7 +71,7 @@ class Pass:
     stored_batches: int = 0
     """Those that a resumed Collector has, and that are skipped."""
     remainder: int | None = None
-    idle_last_round: int | None = None
+    idle_last_round: Turn | None = None
     order: int = 0
     complete: bool = False
     """Whether this rank has been given all of its batches."""
@@ -97,6 +98,8 @@ class Pass:
             turn.number, place, rows, size, turn.filler, turn.last, turn.order, fingerprint, self
         )
         self.include(step, place)
+        if self.idle_last_round and step.is_own_last:  # The loop may never ask for more.
+            self.note(self.idle_last_round)
         return step
 
     def include(self, step: Step, place: int) -> None:

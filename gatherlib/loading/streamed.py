@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from itertools import chain, count, islice
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate, get_worker_info
 
 from gatherlib import engine
 from gatherlib.groups import Group
 from gatherlib.loading import fingerprint
-from gatherlib.loading.dealing import Batch, Turn, padded
+from gatherlib.loading.collating import Padding, detached
+from gatherlib.loading.dealing import Batch, Turn
 from gatherlib.loading.source import Deal, Opened, variant
 from gatherlib.payload.packing import common_rows
 
@@ -26,11 +27,14 @@ class _Recorder:
 
     def __call__(self, samples: Any) -> Batch:
         mark = fingerprint.of_value(samples) if self.compared else 0
-        if not (self.batched and isinstance(samples, list)):
-            return Batch(self.collate(samples), None, None, mark)
-        full = padded(samples, self.pad_to)
-        rows, size = len(samples), len(full)  # Before `collate`, which may change its list
-        return Batch(self.collate(full), rows, size, mark)
+        is_counted = self.batched and isinstance(samples, list)
+        rows = len(samples) if is_counted else None  # Before `collate`, which may change its list
+        collate = Padding(self.collate, self.pad_to) if rows and self.pad_to else self.collate
+        batch = collate(samples)
+        # Later batches are read before this one is used.
+        is_fresh = self.collate is default_collate or get_worker_info()
+        size = rows and max(rows, self.pad_to or 0)
+        return Batch(batch if is_fresh else detached(batch), rows, size, mark)
 
 
 class Streamed:
@@ -71,7 +75,10 @@ class Streamed:
             for place, batch in enumerate(self._loader):
                 yield batch._replace(place=place)
         else:
-            for place, content in enumerate(self._loader):
+            is_stored = isinstance(self._loader, (list, tuple))
+            for place, content in enumerate(
+                self._loader if is_stored else map(detached, self._loader)
+            ):
                 rows = common_rows(content)
                 yield Batch(content, rows, rows, compared and fingerprint.of_value(content), place)
 

@@ -105,34 +105,39 @@ def row_counts(tree: Tree) -> Iterator[tuple[Path, int | None]]:
             yield path, len(node) if isinstance(node, (list, tuple)) else None
 
 
-def fields_of(batch: Any) -> Any:
+def common_rows(batch: Any) -> int | None:
+    """The number of rows, if all of a batch's fields have the same."""
+    try:
+        counts = [count for _, count in row_counts(flatten(_fields_of(batch), None)) if count]
+        # Once the size is known, a tuple of so many strings counts as rows.
+        rows = counts[0] if counts else None
+        return None if misfit(flatten(_fields_of(batch), rows), rows) else rows
+    except GatherError:  # A list of tensors of different lengths
+        return None
+
+
+def select_rows(batch: Any, rows: list[int], samples: int | None) -> Any:
+    """`batch` with the given rows of each field that has one row per sample."""
+    fields = _fields_of(batch)
+    tree = flatten(fields, samples)
+    for path, count in list(row_counts(tree)):
+        if count == samples:
+            node = tree[path]
+            is_list = isinstance(node, (list, tuple))
+            tree[path] = type(node)(node[row] for row in rows) if is_list else node[rows]
+    return unflatten(tree) if fields is batch else list(unflatten(tree))
+
+
+def _fields_of(batch: Any) -> Any:
     """A batch's top-level list of fields, as default_collate makes it, as a tuple."""
     is_fields = isinstance(batch, list) and any(isinstance(field, Tensor) for field in batch)
     return tuple(batch) if is_fields else batch
 
 
-def common_rows(batch: Any) -> int | None:
-    """The number of rows, if all of a batch's fields have the same."""
-    try:
-        counts = {count for _, count in row_counts(flatten(fields_of(batch), None))}
-    except GatherError:  # A list of tensors of different lengths
-        return None
-    return counts.pop() if len(counts) == 1 else None
-
-
-def first_rows(batch: Any, rows: int | None, samples: int | None) -> Any:
-    """`batch` with each field that has one row per sample cut to `rows`."""
-    fields = fields_of(batch)
-    tree = flatten(fields, samples)
-    cut = {path: tree[path][:rows] for path, count in row_counts(tree) if count == samples}
-    result = unflatten(tree | cut)
-    return result if fields is batch else list(result)
-
-
 def misfit(tree: Tree, samples: int | None, *, scalars: bool = False) -> str | None:
     """Describe the first field that has not one row per sample, if there is one."""
     for path, count in row_counts(tree):
-        if count != samples and not (scalars and count is None):
+        if count != samples and not (scalars and count in (None, 1)):
             return f"{show(path)} " + ("is a scalar" if count is None else f"has {count} rows")
     return None
 

@@ -124,22 +124,29 @@ def _children(value: Any, path: Path, samples: int | None) -> Iterable[tuple[Any
     if type(value) is dict:
         return value.items()
     if isinstance(value, list):
-        if isinstance(value, Rows) or not value or not all(isinstance(v, Tensor) for v in value):
+        if isinstance(value, Rows) or not value:
             return None
-        _check_list_of_fields(value, path, samples)
+        if not all(isinstance(v, Tensor) or _is_collated_text(v, samples) for v in value):
+            return None
+        if not (tensors := [v for v in value if isinstance(v, Tensor)]):
+            return None
+        _check_list_of_fields(tensors, path, samples)
         return enumerate(value)
     if isinstance(value, tuple):
         if hasattr(value, "_fields"):
             return zip(value._fields, value, strict=True)
-        # default_collate makes a tuple, not a list, of the strings in tuple samples.
-        if len(value) == samples and all(isinstance(v, (str, bytes)) for v in value):
-            return None
-        return enumerate(value)
+        return None if _is_collated_text(value, samples) else enumerate(value)
     if isinstance(value, Mapping):
         return value.items()
     if dataclasses.is_dataclass(type(value)):
         return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
     return None
+
+
+def _is_collated_text(value: Any, samples: int | None) -> bool:
+    """default_collate makes a tuple, not a list, of the strings in tuple samples."""
+    is_column = type(value) is tuple and len(value) == samples
+    return is_column and all(isinstance(item, (str, bytes)) for item in value)
 
 
 def _check_list_of_fields(tensors: list[Tensor], path: Path, samples: int | None) -> None:
@@ -175,10 +182,15 @@ def _build(cls: Any, items: dict[Any, Any]) -> Any:
         return cls._make(items.values()) if hasattr(cls, "_make") else cls(items.values())
     if issubclass(cls, defaultdict):
         return cls(None, items)
-    if not hasattr(cls, "__dataclass_fields__"):
-        return cls(items)
-    if issubclass(cls, Mapping):  # A Hugging Face output
-        return cls(**items)
+    if issubclass(cls, Mapping):
+        # A Hugging Face output is a dataclass too, and may have been given further keys.
+        fields = getattr(cls, "__dataclass_fields__", None)
+        mapping = cls(**{k: items[k] for k in items if k in fields}) if fields else cls(items)
+        for key in items.keys() - mapping.keys() if fields else ():
+            mapping[key] = items[key]
+        if mapping.keys() != items.keys() or any(mapping[k] is None is not items[k] for k in items):
+            raise TypeError("its constructor does not take a dict")
+        return mapping
     # Not through __init__: a __post_init__ would run again on values that it has already changed.
     instance = object.__new__(cls)
     for name, value in items.items():

@@ -9,7 +9,7 @@ from gatherlib.errors import GatherError
 from gatherlib.planning.files import normal_name
 from gatherlib.planning.packing import Length
 
-DEFAULT_COLUMNS = ("text", "messages")
+DEFAULT_COLUMNS = ("messages", "text")  # As in trl, a chat comes first.
 _BATCH_CHARACTERS = 1 << 19
 
 
@@ -49,6 +49,8 @@ def texts_of(
                     f"The formatting function failed on row {number}, which has the columns "
                     f"{list(row)}: {error!r}"
                 ) from error
+        elif isinstance(row, Mapping) and not column and row.get("prompt") and "completion" in row:
+            value = None if row["completion"] is None else row["prompt"] + row["completion"]
         elif isinstance(row, Mapping):
             key = key or _find_column(row, column)
             value = row.get(key)
@@ -118,7 +120,7 @@ def _find_column(row: Mapping[str, Any], column: str | None) -> str:
             return matches[0]
     raise GatherError(
         f"There is no column {' or '.join(map(repr, wanted))}. The columns are: "
-        f"{', '.join(map(repr, row))!s:.500}. Name one with --column."
+        f"{', '.join(map(repr, row))!s:.500}. Name one with --column, or use --formatter."
     )
 
 

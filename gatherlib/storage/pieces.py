@@ -17,7 +17,7 @@ from gatherlib.errors import GatherError
 from gatherlib.payload.forms import Form, Layout
 from gatherlib.payload.packing import Part
 
-_NAME = re.compile(r"\d{12}-([0-9a-f]{8})\.arrow")
+_NAME = re.compile(r"\d{12}-[0-9a-f]{8}-[0-9a-f]{8}\.arrow")
 _SCHEMA = pa.schema(
     {
         "place": pa.int64(),
@@ -63,7 +63,8 @@ def write(folder: Path, batches: Sequence[tuple[Part, int]]) -> list[Entry]:
         sink = _Checksummed(file)
         with pa.ipc.new_file(sink, _SCHEMA) as writer:
             writer.write_batch(table)
-        return f"{batches[0][0].place:012d}-{sink.checksum:08x}.arrow"
+        # The random part keeps it apart from a damaged copy, which another rank will delete.
+        return f"{batches[0][0].place:012d}-{uuid.uuid4().hex[:8]}-{sink.checksum:08x}.arrow"
 
     file = write_atomically(folder, fill)
     return [

@@ -3,14 +3,14 @@
 import os
 import uuid
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from gatherlib import engine
 from gatherlib.errors import GatherError
-from gatherlib.loading import randomness, samplers
+from gatherlib.loading import fingerprint, randomness
 from gatherlib.loading.loader import PreparedLoader
 from gatherlib.loading.options import Replay
 from gatherlib.loading.steps import Pass
@@ -86,10 +86,10 @@ class Shelf:
     def layouts(self) -> Iterable[Layout]:
         return {entry.layout: None for entry in self._stored.entries}
 
-    def put(self, part: Part, fingerprint: int) -> None:
+    def put(self, part: Part, mark: int) -> None:
         if not self._close.alive:
             raise GatherError("This Collector's folder is closed. Make a new Collector to go on.")
-        self._writer.put(part, fingerprint)
+        self._writer.put(part, mark)
 
     def sizes(self) -> dict[int, int]:
         """Finish writing, and give the size of each batch that this rank answers for."""
@@ -111,9 +111,10 @@ class Shelf:
         return self._stored.entries + self._writer.entries
 
     def _start(self, record: Pass) -> None:
-        random = randomness.to_text(record.random_at_start)
+        stored = self._stored_run
+        random = stored.random if stored else randomness.to_text(record.random_at_start)
         fresh = Manifest(self._run, self._key, _describe(self._loader), random, self._pad_text)
-        self._upkeep.manifest, self._upkeep.record = self._stored_run or fresh, record
+        self._upkeep.manifest, self._upkeep.record = fresh, record
 
     def _check_arguments(self, path: Path, pad_value: Any) -> str:
         loader, key = self._loader, self._key
@@ -136,7 +137,7 @@ class Shelf:
             raise GatherError(
                 "This loader has a Collector with a folder already. One is the limit."
             )
-        self._pad_text = bytes(plain.dump([pad_value])[0]).decode()
+        self._pad_text = bytes(plain.dump([_as_python(pad_value)])[0]).decode()
         return uuid.uuid4().hex
 
 
@@ -144,8 +145,14 @@ def _describe(loader: PreparedLoader[Any]) -> str:
     if loader.sharded:
         return f"data sharded over {loader.group.size} ranks"
     if loader.dealer.is_indexed:
-        return f"a data set of {samplers.length_of(loader.dataset)} samples"
+        return fingerprint.describe(loader.dataset)
     return "a stream"
+
+
+def _as_python(pad_value: Any) -> Any:
+    if isinstance(pad_value, Mapping):
+        return {key: _as_python(value) for key, value in pad_value.items()}
+    return pad_value.item() if hasattr(pad_value, "item") else pad_value
 
 
 def _close(writer: Writer, locks: list[BinaryIO], owner: int) -> None:

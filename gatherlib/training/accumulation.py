@@ -12,13 +12,13 @@ from torch import Tensor
 from gatherlib import engine
 from gatherlib.errors import GatherError
 from gatherlib.groups import as_group
-from gatherlib.loading import position, randomness, samplers
+from gatherlib.loading import fingerprint, position, randomness, samplers
 from gatherlib.loading.dealing import samples_in
 from gatherlib.loading.loader import PreparedLoader
 from gatherlib.loading.options import Replay
 from gatherlib.loading.prepare import prepare
 from gatherlib.loading.steps import Step
-from gatherlib.payload.packing import first_rows
+from gatherlib.payload.packing import select_rows
 from gatherlib.planning.steps import Schedule, Tail, check_count
 from gatherlib.training.window import Window
 
@@ -142,7 +142,7 @@ class Accumulation(Generic[T]):
             "batches_per_epoch": self._given_length,
             "ranks": loader.group.size,
             "batch_size": getattr(original, "batch_size", None),
-            "the data set's length": samplers.length_of(loader.dataset) if is_comparable else None,
+            "the data": fingerprint.describe(loader.dataset) if is_comparable else None,
         }
 
     def _batches(self) -> Iterator[tuple["_Epoch", Step, T]]:
@@ -225,7 +225,9 @@ class _Epoch:
 
 
 def _real_rows(step: Step, batch: Any) -> Any:
-    return batch if step.rows == step.size else first_rows(batch, step.rows, step.size)
+    if step.rows == step.size:
+        return batch
+    return select_rows(batch, list(range(step.rows or 0)), step.size)
 
 
 def _total(counts: Iterable[Any]) -> float:

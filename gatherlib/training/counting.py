@@ -65,8 +65,11 @@ def count_up_to(loader: Any, limit: int) -> int | None:
     if is_plain(loader) and not samplers.is_stream(loader):
         sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
         _check_repeatable(sampler)
+        if samplers.has_length(sampler):
+            with randomness.untouched(samplers.generators_of(loader)):
+                return len(sampler)
         with samplers.rehearsal(sampler, loader.dataset) as copy:
-            return len(copy) if samplers.has_length(copy) else _read(copy, limit)
+            return _read(copy, limit)
     _check_repeatable(getattr(loader, "dataset", loader))
     if not (is_plain(loader) and loader.batch_size and not loader.num_workers):
         # A copy, or persistent workers would start now, with seeds that the run does not know.

@@ -53,7 +53,13 @@ class Window(Generic[T]):
                 "With even_batches=True, a batch's summed loss includes its padding. Multiply the "
                 "loss of each sample by `window.sample_scales`, and sum that."
             )
-        return 0.0 if self._current and self._current.filler else self._scale()
+        steps = [self._current] if self._current else [step for step, _ in self._batches]
+        if len({step.filler for step in steps}) > 1:
+            raise GatherError(
+                "One of this window's batches is a filler, so they have no common `scale`. Read it "
+                "inside `for batch in window`."
+            )
+        return 0.0 if steps[0].filler else self._scale()
 
     @property
     def sample_scales(self) -> torch.Tensor:
@@ -73,7 +79,13 @@ class Window(Generic[T]):
         """Around the forward and backward pass: exchange gradients only after the last batch."""
         if self._current is None:
             raise GatherError("`no_sync` goes inside `for batch in window`, around one batch.")
-        if self.is_last_batch:
+        is_deepspeed = hasattr(model, "zero_optimization_stage")  # It exchanges as ZeRO needs.
+        if is_deepspeed and model.gradient_accumulation_steps() != 1:
+            raise GatherError(
+                "DeepSpeed would scale the loss again, and skip a short window's step. Set its "
+                "gradient_accumulation_steps to 1, and call `engine.step()` once per window."
+            )
+        if self.is_last_batch or is_deepspeed:
             yield
         elif hasattr(model, "set_requires_gradient_sync"):  # FSDP2
             model.set_requires_gradient_sync(False)

@@ -57,6 +57,13 @@ def early_exit():
             gatherlib.gather(1)
 
 
+def fails_first():
+    gatherlib.init()
+    if comm.rank == 0:
+        with refused("lost contact with rank 1"):
+            gatherlib.gather(1)
+
+
 def late():
     gatherlib.gather(1)
     if comm.rank == 1:

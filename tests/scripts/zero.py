@@ -2,11 +2,13 @@
 
 import copy
 import json
+import shutil
 import sys
 
 import torch
 from accelerate import DeepSpeedPlugin, PartialState
 from accelerate.state import AcceleratorState
+from deepspeed.ops import __compatible_ops__
 from torch.utils.data import DataLoader
 from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -66,8 +68,30 @@ def check(interface, stage):
     assert len(logits) == len(texts) == 11
 
 
+def check_accumulation(stage):
+    model = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.zeros_(model.weight)
+    config = {"zero_optimization": {"stage": stage}, "zero_allow_untested_optimizer": True}
+    engine, _, loader, _ = deepspeed.initialize(
+        model=model,
+        optimizer=torch.optim.SGD(model.parameters(), lr=1),
+        training_data=DataLoader(torch.arange(11.0)[:, None], 2),
+        config=config | {"gradient_clipping": 0},
+    )
+    for window in gatherlib.accumulate(loader, 2):
+        for batch in window:
+            with window.no_sync(engine):
+                engine.backward(engine(batch).sum() * window.scale)
+        engine.step()
+    assert abs(engine(torch.ones(1)).item() + 3.5 + 9) < 1e-5  # The means of 0-7 and of 8-10
+
+
+if not shutil.which("c++"):  # DeepSpeed would compile its shared-memory operator.
+    __compatible_ops__["deepspeed_shm_comm"] = False
 assert gatherlib.init().size == 2
 name, *stages = [word for word in sys.argv[1:] if not word.startswith("--local_rank")]
 for stage in stages:
     check(globals()[name], int(stage))
+    if name == "through_deepspeed":
+        check_accumulation(int(stage))
 print("ZeRO is exact")

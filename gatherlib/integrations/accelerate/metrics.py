@@ -12,7 +12,6 @@ import gatherlib
 from gatherlib import attribution, engine
 from gatherlib.groups import Group
 from gatherlib.loading import loops
-from gatherlib.payload.packing import common_rows
 
 
 def through_tensors(data: Any, gather: Callable[[Any], Any]) -> Any:
@@ -40,43 +39,68 @@ def is_of_no_loader(data: Any, group: Group) -> bool:
     loop = candidates[0]
     if not loop.ended:
         return False
-    record, rows = loop.record, common_rows(data)
+    record, rows = loop.record, _most_rows(data)
     fits = [attribution.fits(data, x) for x in candidates if x.record.group is group]
-    # Batches that were listed first are gathered after their loop, and would bring their filler.
-    is_a_batch = not loop.is_settled and rows != 1 and any(rows == run.size for run in record.runs)
-    notes = engine.share(group, "gathering after a loop", (fits, is_a_batch, record.has_padding))
-    fit, batches, padding = zip(*notes, strict=True)
-    return not (any(map(all, zip(*fit, strict=False))) or (all(batches) and any(padding)))
+    # Rows per batch or per token, or batches that were listed first, would bring their filler.
+    has_rows = rows > 1 or (rows == 1 and any(run.size == 1 for run in record.runs))
+    is_of_pass = has_rows and (not loop.is_settled or 1 < rows == record.steps)
+    notes = engine.share(group, "gathering after a loop", (fits, is_of_pass, record.has_padding))
+    fit, of_pass, padding = zip(*notes, strict=True)
+    if any(map(all, zip(*fit, strict=False))):
+        return False
+    if all(of_pass) and any(padding):
+        raise gatherlib.GatherError(
+            "The loop has ended, and its last round had padding, which this data may include: it "
+            "has not one row for each row yielded. Gather inside the loop, or use a "
+            "`gatherlib.Collector` or `Mean`. For batches that were listed first, pass `step=`. If "
+            "the data does not come from the loop, use `accelerator.gather`."
+        )
+    return True
+
+
+def _most_rows(data: Any) -> int:
+    if isinstance(data, (list, np.ndarray, Tensor)):
+        return len(data) if getattr(data, "ndim", 1) else 0
+    return (
+        max(map(_most_rows, _children(data)), default=0)
+        if isinstance(data, (Mapping, tuple))
+        else 0
+    )
 
 
 class RepeatedLosses:
     """Cuts `loss.repeat(batch_size)` down to the samples of a short batch."""
 
     def __init__(self) -> None:
-        self._passes: WeakKeyDictionary[loops.Loop, tuple[list[int], set[int]]]
+        self._passes: WeakKeyDictionary[loops.Loop, tuple[list[int], dict[int, Tensor | None]]]
         self._passes = WeakKeyDictionary()
 
     def trim(self, data: Any, loop: loops.Loop, batch_size: int) -> Any:
         size = loop.step.size if loop.step else None
-        # Tensors are told apart by their turn within a step. One that has ever had another
-        # length is not per sample, however it looks now.
-        cursor, not_per_sample = self._passes.setdefault(loop, ([0, 0], set()))
+        # Tensors are told apart by their turn within a step. One that was no repeat when the batch
+        # was full is none now, however it looks. Values are read only on a short batch.
+        cursor, earlier = self._passes.setdefault(loop, ([0, 0], {}))
         if cursor[0] != loop.steps:
             cursor[:] = loop.steps, 0
 
         def trim_one(tensor: Tensor) -> Tensor:
             cursor[1] += 1
-            if tensor.shape != (batch_size,):
-                not_per_sample.add(cursor[1])
-            if size is None or size >= batch_size or cursor[1] in not_per_sample:
+            now = tensor if tensor.shape == (batch_size,) else None
+            if size is None or size >= batch_size:
+                if cursor[1] not in earlier:
+                    earlier[cursor[1]] = None if now is None else now.detach().clone()
                 return tensor
-            is_repeat = (tensor == tensor[0]).all() or tensor.isnan().all()
+            is_repeat = _is_constant(now) and _is_constant(earlier.get(cursor[1], now))
             return tensor[:size] if is_repeat else tensor
 
         return recursively_apply(trim_one, data) if _holds_only_tensors(data) else data
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RepeatedLosses, ()
+
+
+def _is_constant(tensor: Tensor | None) -> bool:
+    return tensor is not None and bool((tensor == tensor[0]).all() or tensor.isnan().all())
 
 
 def _children(data: Any) -> Any:

@@ -35,4 +35,4 @@ for key, case in CASES.items():
         rows.append({"work": case.title, "job": name, "target": case.jobs[name], "times": times})
 if world.rank == 0:
     Path(output).write_text(json.dumps(rows))
-gatherlib.gather(None)  # Gloo may abort a process that ends right after a collective of its own.
+gatherlib.gather(None)  # A script is sure to exit cleanly after a gather.

@@ -151,7 +151,9 @@ def test_a_subclass_with_its_own_prediction_step_and_gathers(tmp_path):
 def test_generation_gives_what_the_stock_trainer_gives_in_one_process(tmp_path):
     torch.manual_seed(0)
     shape = {"d_model": 8, "d_ff": 8, "d_kv": 4, "num_layers": 1, "num_heads": 1}
-    config = transformers.T5Config(30, **shape, decoder_start_token_id=0, eos_token_id=None)
+    config = transformers.T5Config(
+        vocab_size=30, **shape, decoder_start_token_id=0, eos_token_id=None
+    )
     arguments = transformers.Seq2SeqTrainingArguments(
         tmp_path, use_cpu=True, predict_with_generate=True, per_device_eval_batch_size=2
     )

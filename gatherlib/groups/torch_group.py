@@ -1,5 +1,6 @@
 """A group over a torch.distributed process group, on Gloo, NCCL or both."""
 
+import atexit
 import time
 import weakref
 from collections.abc import Callable, Iterable
@@ -19,6 +20,13 @@ from gatherlib.groups.base import Block, Buffer, Group, Transfers
 _TAG = 0x6A7
 _GRACE_SECONDS = 0.5
 _SLICE = timedelta(seconds=0.1)
+
+
+@atexit.register
+def _let_gloo_finish() -> None:
+    """Gloo's threads need the GIL to let go of a finished collective, the user's own too."""
+    if dist.is_initialized():
+        time.sleep(0.05)
 
 
 class TorchGroup(Group):

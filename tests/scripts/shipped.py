@@ -19,4 +19,5 @@ metrics.main()
 # Its main() keeps these for GPUs.
 metrics.test_gather_for_metrics_with_iterable_dataset()
 metrics.test_gather_for_metrics_with_non_tensor_objects_iterable_dataset()
+Accelerator().gather_for_metrics([])  # A script is sure to exit cleanly after a gather.
 print("Accelerate's scripts pass")

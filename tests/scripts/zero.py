@@ -94,4 +94,5 @@ for stage in stages:
     check(globals()[name], int(stage))
     if name == "through_deepspeed":
         check_accumulation(int(stage))
+gatherlib.gather(None)  # A script is sure to exit cleanly after a gather.
 print("ZeRO is exact")

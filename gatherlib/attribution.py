@@ -104,7 +104,8 @@ def check_skipped_steps(loop: Loop, tree: Tree) -> None:
         loop.follows_gap, loop.gathered_step = loop.steps > loop.gathered_step + 1, loop.steps
     loop.gathers += 1
     # A plain loop that gathers far less often than it steps is logging, not catching up.
-    is_logging = loop.is_plain_for and loop.follows_gap and 2 * loop.gathers < loop.steps
+    is_sparse = loop.follows_gap and loop.steps >= max(2 * loop.gathers, 3)
+    is_logging = loop.is_plain_for and is_sparse
     if loop.record.has_padding and not (loop.used_at_first_step or is_logging):
         doubt = "The first step of this pass had no gather, so batches may have been read ahead"
     elif loop.follows_gap and (problem := misfit(tree, step.size, scalars=True)):

@@ -91,10 +91,9 @@ def _gather_step(data: Any, step: Step, loop: Loop | None, options: _Options) ->
         return tree
 
     # In a world of one, plain tensors need only be copied.
-    is_alone = (
-        record.group.size == 1 and not record.even_batches and all(x is None for x in options)
-    )
-    if is_alone and (copy := dense.copy_of(checked_tree())):
+    is_alone = record.group.size == 1 and not record.even_batches
+    has_options = not (options[0] is options[1] is options[2] is None)
+    if is_alone and not has_options and (copy := dense.copy_of(checked_tree())):
         return unflatten(copy)
 
     def make_parcel() -> Parcel:

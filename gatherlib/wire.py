@@ -69,7 +69,7 @@ class Exchange:
         elif senders:
             self._transfer(unsent, on_host, dst)
         if any(frame.device_follows for frame in self.frames):
-            self._group.connect_devices(self._timeout)
+            self._group.connect_devices()
             self._transfer(self._device, on_device, dst)
 
     def _share(self, frame: bytearray) -> list[Frame]:

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import gatherlib
+from gatherlib.groups.nccl import NcclLink
 
 from ranks import run, torchrun
 from scripts.device import check
@@ -23,6 +24,9 @@ def test_the_device_paths_with_the_cpu_as_the_device(has_host_link, monkeypatch)
     """Our own code for NCCL groups, carried by Gloo. It shows nothing about NCCL or CUDA."""
     monkeypatch.setattr(gatherlib.Group, "device", torch.device("cpu"))
     world = gatherlib.init()
-    world.direct_device, world._has_host_link = world.device, has_host_link
+    world.direct_device = world.device
+    world._device_link = NcclLink(world, world._process_group, world.device)
+    if not has_host_link:
+        world._host_link = world._device_link
     world.largest_message = 1 << 20
     check(world)

@@ -135,3 +135,19 @@ def test_two_hosts_with_no_shared_folder(launcher, two_hosts, tmp_path):
         return run(*two_hosts[node], *command, timeout=120, **variables)
 
     assert "exact: 9 samples" in on_two_nodes(launch)
+
+
+def test_a_cut_link_is_an_error_on_both_hosts(two_hosts, tmp_path):
+    script = (
+        "import gatherlib, os; world = gatherlib.init(); gatherlib.gather(0); gatherlib.gather(0);"
+        "os.system('sleep 1; ip link set eth0 down' if world.rank else 'sleep 2');"
+        "gatherlib.gather(0, timeout=2)"
+    )
+
+    def launch(node):
+        variables = {"RANK": node, "WORLD_SIZE": 2, "MASTER_ADDR": "10.77.0.1", "TMPDIR": tmp_path}
+        command = [*two_hosts[node], sys.executable, "-c", script]
+        return run(*command, expect=1, timeout=60, GLOO_SOCKET_IFNAME="eth0", **variables)
+
+    output = on_two_nodes(launch)
+    assert "waiting for rank 0" in output and "waiting for rank 1" in output

@@ -8,11 +8,13 @@ import random
 import threading
 import warnings
 
+import datasets
 import numpy as np
 import pandas
 import pytest
 import torch
 import torch.distributed as dist
+from datasets.distributed import split_dataset_by_node
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -424,3 +426,19 @@ def test_a_sampler_that_cannot_be_copied_has_its_remainder_later():
     loader = prepare(DataLoader(range(9), 2, sampler=sampler))
     assert loader.remainder is None
     assert {loader.remainder for _ in loader} == {1}
+
+
+@pytest.mark.ranks(2)
+def test_a_stream_split_by_its_files_is_read_once():
+    read = []
+    stream = datasets.Dataset.from_dict({"id": range(14)}).to_iterable_dataset(num_shards=4)
+    own = split_dataset_by_node(stream.map(lambda row: read.append(row["id"]) or {}), rank(), 2)
+    loader = prepare(DataLoader(own, 2), sharded=True)
+    assert sorted(collected(loader)["id"].tolist()) == sorted(flat(everyones(read))) == [*range(14)]
+
+
+@pytest.mark.ranks(2)
+def test_the_length_of_sharded_data_follows_the_epoch():
+    loader = prepare(DataLoader(range(9), sampler=Growing()), sharded=True)
+    loader.set_epoch(2)
+    assert len(loader) == len(list(loader)) == 7

@@ -17,6 +17,13 @@ Block: TypeAlias = Buffer | torch.Tensor
 Transfers: TypeAlias = Sequence[tuple[int, Block]]
 """Blocks, each with the rank at the other end."""
 
+TAG = 0x6A7
+"""Keeps our messages apart from the user's own, which have tag 0 by default."""
+
+
+def as_tensor(block: Block) -> torch.Tensor:
+    return block if isinstance(block, torch.Tensor) else torch.frombuffer(block, dtype=torch.uint8)
+
 
 @dataclass
 class Memory:
@@ -68,7 +75,7 @@ class Group(ABC):
         """The job's `torch.distributed.Store`, or None."""
         return None
 
-    def connect_devices(self, timeout: float | None) -> None:  # noqa: B027
+    def connect_devices(self) -> None:  # noqa: B027
         """All ranks call this before any of them transfers tensors."""
 
 

@@ -7,15 +7,24 @@ from functools import partial
 from typing import Any
 
 from gatherlib import engine
-from gatherlib.errors import GatherError, by_rank
+from gatherlib.errors import GatherError
 from gatherlib.groups import Group
 from gatherlib.headers import SHARDED_ADVICE
-from gatherlib.loading import balancing, dealing, fingerprint, loops, randomness, samplers, skipping
+from gatherlib.loading import (
+    agreeing,
+    balancing,
+    dealing,
+    fingerprint,
+    loops,
+    randomness,
+    samplers,
+    skipping,
+)
 from gatherlib.loading.dealing import Batch, Turn
 from gatherlib.loading.indexed import Indexed
 from gatherlib.loading.options import Options, Replay
 from gatherlib.loading.sharded import in_lockstep
-from gatherlib.loading.source import Deal, Drawing, Loaded, Opened, Source
+from gatherlib.loading.source import Deal, Loaded, Opened, Source
 from gatherlib.loading.steps import Pass
 from gatherlib.loading.streamed import Streamed, is_plain
 
@@ -47,9 +56,10 @@ class Dealer:
                 loader, options.even_batches, group if options.dispatch else None
             )
         self.even_batches = bool(self._source.pad_to or (options.recut and options.recut.pads))
+        # The groups whose ranks must draw what this rank draws
+        self._sharers = [g for g in (group if self.shares_data else None, group.peers) if g]
         self.lengths: list[int | None] = []
-        if self.follows_others:
-            self.lengths = engine.share(group, "preparing a sharded loader", self.batch_count())
+        self._share_lengths()
 
     def unsplit(self) -> AbstractContextManager[None]:
         return samplers.unsplit(self._splitters)
@@ -62,16 +72,13 @@ class Dealer:
         return recut.count(batches) if recut and batches is not None else batches
 
     def set_epoch(self, epoch: int) -> None:
-        listeners = samplers.epoch_listeners(self.loader)
-        # A sampler may shuffle itself now, and not when it is read.
-        sources = samplers.generators_of(self.loader) if listeners and self._sharers() else []
-        states = randomness.states_of(sources)
-        for group in self._sharers() if sources else ():
-            where = f"set_epoch with {len(sources)} generators"
-            states = engine.share(group, where, [] if group.rank else states)[0]
-        with randomness.SharedRandom(sources, states).drawing(), self.unsplit():
-            for part in listeners:
-                part.set_epoch(epoch)
+        if listeners := samplers.epoch_listeners(self.loader):
+            # A sampler may shuffle itself now, and not when it is read.
+            shared = agreeing.shared_random(self.loader, self._sharers, None)
+            with shared.drawing(), self.unsplit():
+                for part in listeners:
+                    part.set_epoch(epoch)
+            self._share_lengths()
 
     def next_remainder(self) -> int | None:
         if self.sharded or self.balances:
@@ -82,14 +89,23 @@ class Dealer:
 
     def start(self, owner: object, replay: Replay | None) -> tuple[Pass, Iterator[Loaded]]:
         group, options = self.group, self.options
-        record = Pass(weakref.ref(owner), group, "", self.even_batches, options.even_steps)
-        record.in_lockstep = (options.even_steps or group.size == 1) and not options.balance
-        drawing, token = self._agree(record, replay)
+        token = self._meet(replay)
+        is_even = (options.even_steps or group.size == 1) and not options.balance
+        name = f"pass {group.memory.passes}"
+        record = Pass(weakref.ref(owner), group, name, self.even_batches, is_even)
+        shared = record.shared_random = agreeing.shared_random(self.loader, self._sharers, replay)
+        record.random_at_start = shared.states
+
+        @contextmanager
+        def drawing() -> Iterator[None]:
+            with shared.drawing(), self.unsplit():
+                yield
+
         deal = Deal(
             partial(self._deal, record, replay or Replay()),
-            drawing,
+            drawing if shared.states else nullcontext,
             balancing.claimer(group, token) if self.balances else iter,
-            compared=bool(replay or (self._sharers() and not options.dispatch)),
+            compared=bool(replay or (self._sharers and not options.dispatch)),
             replayable=replay is not None,
         )
         # The saved run has made this pass's draws already.
@@ -107,48 +123,21 @@ class Dealer:
                 record.in_lockstep |= furthest.round_batches == group.size and not options.balance
         return record, turns
 
-    def _sharers(self) -> list[Group]:
-        """The groups whose ranks must draw what this rank draws."""
-        groups = [self.group if self.shares_data else None, self.group.peers]
-        return [group for group in groups if group]
-
-    def _agree(self, record: Pass, replay: Replay | None) -> tuple[Drawing, str]:
-        group = self.group
-        sources = samplers.generators_of(self.loader) if replay or self._sharers() else []
-        if replay:
-            skipping.check_generators(replay, sources)
-        states = randomness.states_of(sources) if not (self.shares_data and group.rank) else []
-        if states and replay:
-            states[: len(replay.random)] = replay.random
+    def _meet(self, replay: Replay | None) -> str:
+        """Check that all ranks start the same kind of pass. Returns a token for it."""
         where = (
             f"starting a pass over {self._name} with even_batches={self.even_batches}, "
             f"even_steps={self.options.even_steps}, sharded={self.sharded}, "
-            f"balance={self.options.balance}, "
-            f"{len(sources)} generators and {self._steps_to_skip(replay)} steps to skip"
+            f"balance={self.options.balance} and {self._steps_to_skip(replay)} steps to skip"
         )
-        length = self.batch_count() if self.follows_others else None
-        token = balancing.new_token() if self.balances else ""
-        offer = (token, states if self.shares_data else None, length)
-        offers = engine.share(group, where, offer)
-        group.memory.passes += 1
-        token, first_states, _ = offers[0]
-        states, number = first_states or states, group.memory.passes
-        if group.peers:
-            states = engine.share(group.peers, where, [] if group.peers.rank else states)[0]
-        self.lengths = [offer[-1] for offer in offers]
-        shared = randomness.SharedRandom(sources, states)
-        record.name, record.random_at_start, record.shared_random = f"pass {number}", states, shared
-        if replay:  # The loader's own generators go on from the replayed pass.
-            own = slice(randomness.GLOBAL_SOURCES, len(replay.random))
-            for source, state in zip(sources[own], states[own], strict=True):
-                source.set(state)
+        token = engine.share(self.group, where, balancing.new_token() if self.balances else "")[0]
+        self.group.memory.passes += 1
+        self._share_lengths()
+        return token
 
-        @contextmanager
-        def drawing() -> Iterator[None]:
-            with shared.drawing(), self.unsplit():
-                yield
-
-        return drawing if sources else nullcontext, token
+    def _share_lengths(self) -> None:
+        if self.follows_others:
+            self.lengths = engine.share(self.group, "counting the shards", self.batch_count())
 
     def _steps_to_skip(self, replay: Replay | None) -> int:
         return max(self.options.skip_steps, replay.steps if replay else 0)
@@ -187,14 +176,14 @@ class Dealer:
         # Through the engine, a failure to draw reaches every rank.
         call, drawn = engine.Call(f"starting {record.name}"), None
         if self.shares_data and not self.options.dispatch:
-            drawn = _same(engine.share_result(self.group, call, draw), SHARDED_ADVICE)
+            drawn = agreeing.check_same(engine.share_result(self.group, call, draw), SHARDED_ADVICE)
         elif deal.replayable and not self.options.dispatch:
             drawn = engine.confirmed(self.group, call.where, draw)
         drawn = drawn or draw()
         if self.group.peers:
             mine = f"data-parallel rank {self.group.rank}, {drawn}"
             advice = "The model-parallel peers of a rank must be given the same data as it."
-            _same(engine.share(self.group.peers, "starting a pass", mine), advice)
+            agreeing.check_same(engine.share(self.group.peers, "starting a pass", mine), advice)
         return opened[0]
 
     def _beside_others(
@@ -216,10 +205,3 @@ def _counted(turns: Iterable[Turn], ranks: int, record: Pass) -> Iterator[Turn]:
         if turn.last:
             record.batches = record.stored_batches + turn.number * ranks + turn.round_batches
         yield turn
-
-
-def _same(draws: list[str], advice: str) -> str:
-    if len(set(draws)) > 1:
-        found = by_rank(enumerate(draws))
-        raise GatherError(f"The ranks have drawn different batches:{found}\n{advice}")
-    return draws[0]

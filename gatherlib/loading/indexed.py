@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import tee
 from typing import Any
 
@@ -96,17 +97,11 @@ class Indexed:
 
     def _load(self, indices: Iterator[Any]) -> Iterator[Any]:
         loader: Any = self._loader
-        if (
-            type(loader) is DataLoader
-            and self._collates
-            and not (loader.num_workers or loader.pin_memory)
-        ):
+        is_simple = self._collates and not (loader.num_workers or loader.pin_memory)
+        if is_simple and type(loader) is DataLoader:
             # This is all that DataLoader would do, and its iterator costs more than ours.
             self._draw_base_seed()
-            dataset = loader.dataset
-            fetch = getattr(dataset, "__getitems__", None) or (
-                lambda keys: [dataset[k] for k in keys]
-            )
+            fetch = getattr(loader.dataset, "__getitems__", None) or partial(_fetch, loader.dataset)
             return map(self._collate, map(fetch, indices))
         inner = self._persistent
         if inner is None:
@@ -117,11 +112,9 @@ class Indexed:
         return iter(inner)
 
     def _batches_of(self, sampler: Any, indices: Iterable[Any]) -> Iterable[Batch]:
-        return (
-            ArrayBatches(sampler, self.pad_to)
-            if ArrayBatches.fits(sampler)
-            else self._batches(indices)
-        )
+        if ArrayBatches.fits(sampler):
+            return ArrayBatches(sampler, self.pad_to)
+        return self._batches(indices)
 
     def _batches(self, indices: Iterable[Any]) -> Iterator[Batch]:
         for place, index in enumerate(indices):
@@ -153,6 +146,10 @@ class Indexed:
                     "passes at once, prepare the loader twice."
                 )
             yield turn, None if turn.idle else _next_batch(batches)
+
+
+def _fetch(dataset: Any, indices: Iterable[Any]) -> list[Any]:
+    return [dataset[index] for index in indices]
 
 
 def _next_batch(batches: Iterator[Any]) -> Any:

@@ -83,15 +83,16 @@ class Accelerator(accelerate.Accelerator):
         self, input_data: Any, use_gather_object: bool = False, **options: Any
     ) -> Any:
         """`gatherlib.gather_for_metrics`, and its options. Outside a loop, every rank's value."""
-        self._check_loader_is_ours()
+        loop = loops.innermost()
+        self._check_loop(loop)
 
         def gather(data: Any) -> Any:
-            group, named = self._group(), options.keys() & {"loader", "step"}
-            if not named and metrics.is_of_no_loader(data, group):
-                return gatherlib.gather(data, group=group, **options)
-            loop = None if named else loops.innermost()
-            if loop and (size := self._batch_size_per_rank()):
-                data = self._repeated_losses.trim(data, loop, size)
+            if "loader" in options or "step" in options:
+                return gatherlib.gather_for_metrics(data, **options)
+            if loop:
+                data = self._repeated_losses.trim(data, loop, self._batch_size_per_rank)
+            elif metrics.is_of_no_loader(data, self._group()):
+                return gatherlib.gather(data, group=self._group(), **options)
             return gatherlib.gather_for_metrics(data, **options)
 
         if use_gather_object:
@@ -149,14 +150,14 @@ class Accelerator(accelerate.Accelerator):
         total = loader.total_batch_size if isinstance(loader, ExactLoader) else None
         return total and total // loader.prepared.group.size
 
-    def _check_loader_is_ours(self) -> None:
-        active, config = self.gradient_state.active_dataloader, self.parallelism_config
+    def _check_loop(self, loop: loops.Loop | None) -> None:
+        config = self.parallelism_config
         if config and config.sp_enabled:
             raise gatherlib.GatherError(
                 "DeepSpeed's sequence parallelism exchanges batches between ranks, so their "
                 "padding cannot be told. Use `accelerator.gather`."
             )
-        if active is not None and not isinstance(active, ExactLoader) and not loops.innermost():
+        if loop is None and self.gradient_state.in_dataloader:
             raise gatherlib.GatherError(
                 "This loop reads a loader that Accelerate's own code has prepared, so its padding "
                 "is not known. Prepare it with this Accelerator."

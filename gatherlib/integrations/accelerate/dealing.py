@@ -11,11 +11,11 @@ from accelerate.data_loader import SeedableRandomSampler
 from accelerate.utils import concatenate, send_to_device, slice_tensors
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
-from gatherlib import engine
 from gatherlib.errors import GatherError
 from gatherlib.groups import Group
 from gatherlib.loading import samplers
 from gatherlib.loading.accelerated import batching_of, rebuilt
+from gatherlib.loading.agreeing import from_first
 from gatherlib.loading.options import Options
 from gatherlib.loading.recutting import Recutter
 from gatherlib.loading.source import variant
@@ -42,7 +42,7 @@ def with_accelerates_sampler(
             data_source=sampler.data_source,
             replacement=sampler.replacement,
             num_samples=sampler._num_samples,
-            data_seed=engine.share(group.peers or group, "seeding", _first(group, seed))[0],
+            data_seed=from_first([g for g in (group, group.peers) if g], "seeding", seed),
         )
     elif config.even_batches is None or dispatch or getattr(sampler, "generator", True) is not None:
         sampler = None
@@ -90,10 +90,6 @@ def plan(
         return variant(loader, collate_fn=list), Options(recut=recut, finish=finish)
     recut = Recutter(ranks, size, split, wrap=bool(config.even_batches), drop=drop)
     return loader, Options(even_steps=config.even_batches is not False, recut=recut, finish=finish)
-
-
-def _first(group: Group, value: int) -> int:
-    return engine.share(group, "seeding", value)[0]
 
 
 def _batcher(loader: DataLoader[Any]) -> Any:

@@ -1,6 +1,7 @@
 """Where Accelerate reads data differently from gatherlib, and its users rely on that."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -16,7 +17,7 @@ from gatherlib.loading import loops
 
 def through_tensors(data: Any, gather: Callable[[Any], Any]) -> Any:
     """Gather `data`. If it holds only tensors, its lists are structure, whatever their lengths."""
-    if not _holds_only_tensors(data) or not _holds_list(data):
+    if type(data) is Tensor or not (_holds_only_tensors(data) and _holds_list(data)):
         return gather(data)
     # As a dict, a list keeps its places in the error messages, and is never taken for rows.
     gathered = gather(_lists_as_dicts(data))
@@ -32,13 +33,11 @@ def as_objects(data: Any) -> Any:
 
 
 def is_of_no_loader(data: Any, group: Group) -> bool:
-    """Whether this is a plain value outside any loop, for which every rank's entry counts."""
+    """Outside any loop: whether this is a plain value, for which every rank's entry counts."""
     candidates = loops.recent()
     if not candidates:
         return True
     loop = candidates[0]
-    if not loop.ended:
-        return False
     record, rows = loop.record, _most_rows(data)
     fits = [attribution.fits(data, x) for x in candidates if x.record.group is group]
     # Rows per batch or per token, or batches that were listed first, would bring their filler.
@@ -61,36 +60,42 @@ def is_of_no_loader(data: Any, group: Group) -> bool:
 def _most_rows(data: Any) -> int:
     if isinstance(data, (list, np.ndarray, Tensor)):
         return len(data) if getattr(data, "ndim", 1) else 0
-    return (
-        max(map(_most_rows, _children(data)), default=0)
-        if isinstance(data, (Mapping, tuple))
-        else 0
-    )
+    children = _children(data) if isinstance(data, (Mapping, tuple)) else ()
+    return max(map(_most_rows, children), default=0)
+
+
+@dataclass
+class _History:
+    """The tensors of a pass, told apart by their turn within a step."""
+
+    batch_size: int | None
+    step: int = 0
+    turn: int = 0
+    first: dict[int, Tensor | None] = field(default_factory=dict)
+    """Each one on a full batch, if it had one value per sample there."""
 
 
 class RepeatedLosses:
     """Cuts `loss.repeat(batch_size)` down to the samples of a short batch."""
 
     def __init__(self) -> None:
-        self._passes: WeakKeyDictionary[loops.Loop, tuple[list[int], dict[int, Tensor | None]]]
-        self._passes = WeakKeyDictionary()
+        self._passes: WeakKeyDictionary[loops.Loop, _History] = WeakKeyDictionary()
 
-    def trim(self, data: Any, loop: loops.Loop, batch_size: int) -> Any:
-        size = loop.step.size if loop.step else None
-        # Tensors are told apart by their turn within a step. One that was no repeat when the batch
-        # was full is none now, however it looks. Values are read only on a short batch.
-        cursor, earlier = self._passes.setdefault(loop, ([0, 0], {}))
-        if cursor[0] != loop.steps:
-            cursor[:] = loop.steps, 0
+    def trim(self, data: Any, loop: loops.Loop, batch_size: Callable[[], int | None]) -> Any:
+        history = self._passes.get(loop) or self._passes.setdefault(loop, _History(batch_size()))
+        size, full = loop.step.size if loop.step else None, history.batch_size
+        if not (size and full) or (size >= full and history.step not in (0, loop.steps)):
+            return data
+        if history.step != loop.steps:
+            history.step, history.turn = loop.steps, 0
 
         def trim_one(tensor: Tensor) -> Tensor:
-            cursor[1] += 1
-            now = tensor if tensor.shape == (batch_size,) else None
-            if size is None or size >= batch_size:
-                if cursor[1] not in earlier:
-                    earlier[cursor[1]] = None if now is None else now.detach().clone()
+            history.turn += 1
+            now = tensor if tensor.shape == (full,) else None
+            if size >= full:  # Values are read only on a short batch, since that waits for a GPU.
+                history.first[history.turn] = None if now is None else now.detach().clone()
                 return tensor
-            is_repeat = _is_constant(now) and _is_constant(earlier.get(cursor[1], now))
+            is_repeat = _is_constant(now) and _is_constant(history.first.get(history.turn, now))
             return tensor[:size] if is_repeat else tensor
 
         return recursively_apply(trim_one, data) if _holds_only_tensors(data) else data

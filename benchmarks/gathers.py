@@ -1,5 +1,7 @@
 """Gathers at each step, and once per pass. Batches divide evenly, so the peers are exact too."""
 
+import pickle
+
 import accelerate
 import torch
 import torch.distributed as dist
@@ -136,7 +138,14 @@ def records(job):
     def make(place):
         return [{"id": i, "score": i / 3, "label": f"c{i % 9}"} for i in range(100_000)]
 
-    return per_step(job, 2, make, lambda a, data: a.gather_for_metrics(data, True))
+    def bare(clock):
+        """Pickling this rank's rows and unpickling every rank's, with no transport."""
+        for _ in range(2):
+            pickled = clock.call(pickle.dumps, rows)
+            clock.call(lambda raw: [pickle.loads(raw) for _ in range(job.size)], pickled)
+
+    rows = make(0)
+    return per_step(job, 2, make, lambda a, data: a.gather_for_metrics(data, True)) | {FLOOR: bare}
 
 
 def collecting(job, data, **options):

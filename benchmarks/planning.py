@@ -3,6 +3,7 @@
 import json
 import random
 import tempfile
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import datasets
@@ -11,7 +12,7 @@ from transformers import AutoTokenizer
 
 from gatherlib.planning import plan_dataset
 
-from harness import case
+from harness import FLOOR, case
 
 TOKENIZER = "distilbert/distilgpt2"
 
@@ -38,9 +39,17 @@ def packed(job):
             ids = tokenizer([text + tokenizer.eos_token for text in texts])["input_ids"]
             return {"input_ids": ids if is_batched else ids[0]}
 
-        rows = datasets.Dataset.from_list([json.loads(line) for line in open(file.name)])  # noqa: SIM115
+        rows = datasets.Dataset.from_list(
+            list(map(json.loads, Path(file.name).read_text().splitlines()))
+        )
         rows = rows.map(tokenize, batched=is_batched, remove_columns="text")
         return sum(1 for _ in trl.pack_dataset(rows, 2048, "bfd"))
+
+    texts = [json.loads(line)["text"] for line in Path(file.name).read_text().splitlines()]
+
+    def tokenize_only():
+        encode = tokenizer.backend_tokenizer.encode_batch_fast
+        return sum(len(encode(texts[start : start + 500])) for start in range(0, len(texts), 500))
 
     def ours():
         return plan_dataset(file.name, tokenizer, seq_length=2048, packing="bfd").sequences
@@ -49,4 +58,5 @@ def packed(job):
         "gatherlib": lambda clock: clock.call(ours),
         "trl, row by row as SFTTrainer": lambda clock: clock.call(with_trl, False),
         "trl, tokenized in batches": lambda clock: clock.call(with_trl, True),
+        FLOOR: lambda clock: clock.call(tokenize_only),
     }

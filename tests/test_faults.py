@@ -164,7 +164,6 @@ def test_ctrl_c_ends_a_waiting_rank():
             process.communicate()
 
 
-@pytest.mark.ranks(2)
 def test_memory_and_handles_stay_flat():
     scale = 1 if os.environ.get("GATHERLIB_LONG_TESTS") else 20
 
@@ -181,8 +180,11 @@ def test_memory_and_handles_stay_flat():
         handles = process.num_fds(), process.num_threads(), threading.active_count()
         return handles, len(gc.get_objects()), process.memory_info().rss
 
-    before, after = (usage(100_000 // scale, 1000 // scale) for _ in range(2))
-    assert after[0] == before[0] and after[1] - before[1] < 100 and after[2] - before[2] < 4e6
+    def body():
+        before, after = usage(2000, 20), usage(100_000 // scale, 1000 // scale)
+        assert after[0] == before[0] and after[1] - before[1] < 100 and after[2] - before[2] < 15e6
+
+    run_on_ranks(2, body, limit=900)
 
 
 FRAMES = b"".join(

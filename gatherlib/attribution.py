@@ -6,7 +6,7 @@ from typing import Any
 from gatherlib import engine
 from gatherlib.errors import GatherError
 from gatherlib.loading import loops
-from gatherlib.loading.loader import PreparedLoader
+from gatherlib.loading.loader import PreparedLoader, prepared_in
 from gatherlib.loading.loops import Loop
 from gatherlib.loading.steps import Step
 from gatherlib.payload.packing import misfit
@@ -16,15 +16,13 @@ _NAME_THE_STEP = "keep `loader.step` with each batch as it is yielded, and pass 
 
 
 def checked_loader(loader: Any) -> PreparedLoader[Any]:
-    if type(loader) is PreparedLoader:
-        return loader
-    loader = getattr(loader, "prepared", loader)  # An integration's loader holds one.
-    if not isinstance(loader, PreparedLoader):
+    prepared = prepared_in(loader)
+    if prepared is None:
         raise GatherError(
             f"This needs the loader that `gatherlib.prepare` returned, not a "
             f"{type(loader).__name__}."
         )
-    return loader
+    return prepared
 
 
 def checked_step(step: Any, loader: Any) -> Step:

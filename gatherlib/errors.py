@@ -36,3 +36,7 @@ def by_rank(values: Iterable[tuple[int, str]]) -> str:
     if len(lines) > _MOST_LISTED:
         lines[_MOST_LISTED:] = [f"\n  and {len(lines) - _MOST_LISTED} more"]
     return "".join(lines)
+
+
+def not_a_member() -> GatherError:
+    return GatherError("This rank is not in that group. Only its members may use it.")

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from gatherlib import settings
-from gatherlib.errors import GatherError
+from gatherlib.errors import GatherError, not_a_member
 from gatherlib.groups import mesh, restarts
 from gatherlib.groups.base import Alone, Group
 from gatherlib.groups.launchers import Launch, current_launch, local_size, meeting_point
@@ -75,7 +75,7 @@ def as_group(group: GroupLike) -> Group:
 
         return mpi_group.adopt(group)
     if group == dist.GroupMember.NON_GROUP_MEMBER:
-        raise GatherError("This rank is not in that group. Only its members may use it.")
+        raise not_a_member()
     raise GatherError(
         "`group` must be a ProcessGroup, a DeviceMesh, an mpi4py communicator or the result of "
         f"`init()`, not {group!r}."

@@ -6,7 +6,7 @@ from math import prod
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from gatherlib.errors import GatherError
+from gatherlib.errors import GatherError, not_a_member
 
 DATA_DIMENSIONS = (
     *("dp", "dp_replicate", "dp_shard", "ddp", "fsdp"),
@@ -22,7 +22,7 @@ _KNOWN = DATA_DIMENSIONS + MODEL_DIMENSIONS
 def split(mesh: DeviceMesh) -> tuple[dist.ProcessGroup | None, dist.ProcessGroup | None]:
     """This rank's data-parallel group, and its model-parallel one. None is a group of one."""
     if mesh.get_coordinate() is None:
-        raise GatherError("This rank is not in that group. Only its members may use it.")
+        raise not_a_member()
     names = [name.lower() for name in mesh.mesh_dim_names or ()]
     if unknown := [name for name in names or ["unnamed"] if name not in _KNOWN]:
         raise GatherError(

@@ -8,7 +8,7 @@ from typing import Any
 
 from mpi4py import MPI
 
-from gatherlib.errors import GatherError
+from gatherlib.errors import GatherError, not_a_member
 from gatherlib.groups import waiting
 from gatherlib.groups.base import Buffer, Group, Transfers
 
@@ -25,7 +25,7 @@ _groups: list["MpiGroup"] = []
 def adopt(communicator: Any) -> Group:
     """The one Group of a communicator."""
     if not communicator:
-        raise GatherError("This rank is not in that group. Only its members may use it.")
+        raise not_a_member()
     if communicator.Is_inter():
         raise GatherError("`group` is an intercommunicator. Pass `group.Merge()` instead.")
     if communicator.Get_attr(_KEY) is None:

@@ -24,7 +24,7 @@ def micro_batch_size(loader: Any) -> int:
 
 
 def _own_size(loader: Any) -> int:
-    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    sampler = getattr(loader, samplers.slot_of(loader))
     if isinstance(size := getattr(sampler, "batch_size", None), int):
         return size
     if loader.batch_sampler is None or isinstance(sampler, Iterator):

@@ -10,6 +10,7 @@ from gatherlib.errors import GatherError
 from gatherlib.groups import Group
 from gatherlib.loading.options import Options
 from gatherlib.loading.recutting import Recutter
+from gatherlib.loading.samplers import slot_of
 
 _SETTINGS = [
     *("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "generator"),
@@ -31,7 +32,7 @@ def undo_accelerate(loader: Any, group: Group) -> tuple[DataLoader[Any], Options
     elif isinstance(dataset, IterableDataset):
         sharded = not is_dispatcher  # Accelerate has split a Hugging Face stream by its files.
     else:
-        slot = "batch_sampler" if "batch_sampler" in batching else "sampler"
+        slot = slot_of(base)
         while isinstance(batching[slot], theirs.SkipBatchSampler) and not is_dispatcher:
             skip += batching[slot].skip_batches
             batching[slot] = batching[slot].batch_sampler

@@ -14,6 +14,7 @@ from gatherlib.errors import GatherError
 from gatherlib.loading import fingerprint, samplers
 from gatherlib.loading.collating import Padding, detached
 from gatherlib.loading.dealing import Batch, Turn, padded, remainder_from
+from gatherlib.loading.randomness import draw_seed
 from gatherlib.loading.shuffles import ArrayBatches
 from gatherlib.loading.source import Deal, Drawing, Loaded, Opened, variant
 
@@ -37,7 +38,7 @@ class Indexed:
     def __init__(self, loader: DataLoader[Any], even_batches: bool) -> None:
         self._loader = loader
         self._collates = loader.batch_sampler is not None
-        self._slot = "batch_sampler" if self._collates else "sampler"
+        self._slot = samplers.slot_of(loader)
         self._sampler: Any = getattr(loader, self._slot)
         size = getattr(self._sampler, "batch_size", None)
         self.pad_to = size if even_batches and isinstance(size, int) else None
@@ -87,20 +88,17 @@ class Indexed:
         """Do as DataLoader does, so that a seed gives the very order of the plain loader."""
         indices: Iterator[Any] = iter(self._sampler)
         if self._persistent is None or as_if_new:
-            self._draw_base_seed()
+            draw_seed(self._loader.generator)
             if self._loader.num_workers:
                 indices = iter(self._sampler)
         return indices
-
-    def _draw_base_seed(self) -> None:
-        torch.empty((), dtype=torch.int64).random_(generator=self._loader.generator)
 
     def _load(self, indices: Iterator[Any]) -> Iterator[Any]:
         loader: Any = self._loader
         is_simple = self._collates and not (loader.num_workers or loader.pin_memory)
         if is_simple and type(loader) is DataLoader:
             # This is all that DataLoader would do, and its iterator costs more than ours.
-            self._draw_base_seed()
+            draw_seed(loader.generator)
             fetch = getattr(loader.dataset, "__getitems__", None) or partial(_fetch, loader.dataset)
             return map(self._collate, map(fetch, indices))
         inner = self._persistent

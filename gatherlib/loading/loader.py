@@ -115,3 +115,9 @@ class PreparedLoader(Generic[T]):
                 loop.advance(step)
                 self.latest_loop = loop
                 yield batch
+
+
+def prepared_in(loader: Any) -> PreparedLoader[Any] | None:
+    """`loader` if it is prepared, or the prepared loader that an integration's holds."""
+    inner = loader if isinstance(loader, PreparedLoader) else getattr(loader, "prepared", None)
+    return inner if isinstance(inner, PreparedLoader) else None

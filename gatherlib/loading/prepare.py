@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from gatherlib.errors import GatherError
 from gatherlib.groups import GroupLike, as_group
 from gatherlib.loading.accelerated import undo_accelerate
-from gatherlib.loading.loader import PreparedLoader
+from gatherlib.loading.loader import PreparedLoader, prepared_in
 from gatherlib.loading.options import Options
 
 T = TypeVar("T")
@@ -43,8 +43,8 @@ def prepare(
             f"`prepare` needs a DataLoader or another iterable of batches, not a "
             f"{type(loader).__name__}. Wrap a data set in a DataLoader first."
         )
-    earlier: Any = getattr(loader, "prepared", loader)  # An integration's loader holds one.
-    if isinstance(earlier, PreparedLoader):
+    earlier = prepared_in(loader)
+    if earlier:
         members = earlier.group if group is None else as_group(group)
         original, before = earlier.original, earlier.options
     else:
@@ -58,6 +58,6 @@ def prepare(
         sharded=sharded or before.sharded,
         balance=balance or before.balance,
     )
-    if isinstance(earlier, PreparedLoader) and (members, options) == (earlier.group, before):
+    if earlier and (members, options) == (earlier.group, before):
         return earlier
     return PreparedLoader(original, members, options)

@@ -28,6 +28,11 @@ def sources_in(values: Iterable[Any]) -> list[Source]:
     return [source for source in map(_as_source, found.values()) if source]
 
 
+def draw_seed(generator: torch.Generator | None = None) -> int:
+    """The draw with which DataLoader seeds its workers, and RandomSampler its shuffle."""
+    return int(torch.empty((), dtype=torch.int64).random_(generator=generator))
+
+
 def states_of(sources: list[Source]) -> list[Any]:
     return [source.get() for source in sources]
 

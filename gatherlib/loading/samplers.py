@@ -67,6 +67,11 @@ def is_stream(loader: Any) -> bool:
     return isinstance(getattr(loader, "dataset", None), IterableDataset)
 
 
+def slot_of(loader: Any) -> str:
+    """The attribute of a map-style DataLoader that yields one item for each batch."""
+    return "sampler" if loader.batch_sampler is None else "batch_sampler"
+
+
 def has_length(sampler: Any) -> bool:
     """It does not call `__len__`, which in some samplers draws a whole pass to count it."""
     return isinstance(sampler.sampler if type(sampler) is BatchSampler else sampler, Sized)

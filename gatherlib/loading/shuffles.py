@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
 
 from gatherlib.loading.dealing import Batch, Round
+from gatherlib.loading.randomness import draw_seed
 
 
 class ArrayBatches:
@@ -55,8 +56,7 @@ class ArrayBatches:
             return range(samples)
         generator = sampler.generator
         if generator is None:
-            seed = int(torch.empty((), dtype=torch.int64).random_())
-            generator = torch.Generator().manual_seed(seed)
+            generator = torch.Generator().manual_seed(draw_seed())
         order = torch.randperm(samples, generator=generator, dtype=torch.int32)
         if sampler.generator is not None:  # It draws a second order, and takes none of it.
             torch.randperm(samples, generator=generator, dtype=torch.int32)

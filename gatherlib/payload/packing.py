@@ -84,14 +84,12 @@ def in_pieces(sizes: dict[int, int]) -> Iterator[list[int]]:
 
 
 def template_of(tree: Tree, *, on_cpu: bool = False) -> Tree:
-    return {
-        path: (_CPU if on_cpu else node.device)
-        if isinstance(node, Tensor)
-        else node
-        if isinstance(node, Container)
-        else None
-        for path, node in tree.items()
-    }
+    def hint(node: Any) -> Container | torch.device | None:
+        if isinstance(node, Tensor):
+            return _CPU if on_cpu else node.device
+        return node if isinstance(node, Container) else None
+
+    return {path: hint(node) for path, node in tree.items()}
 
 
 def row_counts(tree: Tree) -> Iterator[tuple[Path, int | None]]:

@@ -188,7 +188,9 @@ def _build(cls: Any, items: dict[Any, Any]) -> Any:
         mapping = cls(**{k: items[k] for k in items if k in fields}) if fields else cls(items)
         for key in items.keys() - mapping.keys() if fields else ():
             mapping[key] = items[key]
-        if mapping.keys() != items.keys() or any(mapping[k] is None is not items[k] for k in items):
+        if mapping.keys() != items.keys() or any(
+            mapping[key] is None and value is not None for key, value in items.items()
+        ):
             raise TypeError("its constructor does not take a dict")
         return mapping
     # Not through __init__: a __post_init__ would run again on values that it has already changed.

@@ -14,7 +14,7 @@ from gatherlib.errors import GatherError
 from gatherlib.groups import as_group
 from gatherlib.loading import fingerprint, position, randomness, samplers
 from gatherlib.loading.dealing import samples_in
-from gatherlib.loading.loader import PreparedLoader
+from gatherlib.loading.loader import PreparedLoader, prepared_in
 from gatherlib.loading.options import Replay
 from gatherlib.loading.prepare import prepare
 from gatherlib.loading.steps import Step
@@ -55,8 +55,8 @@ def accumulate(
     schedule = Schedule(steps, epochs, max_steps, tail)
     if batches_per_epoch is not None:
         check_count("`batches_per_epoch`", batches_per_epoch, least=0)
-    prepared = getattr(loader, "prepared", loader)
-    if not isinstance(prepared, PreparedLoader):
+    prepared = prepared_in(loader)
+    if prepared is None:
         if as_group(None).size > 1:
             raise GatherError("Every rank would train on all the data. Pass `prepare(loader)`.")
         prepared = prepare(loader)

@@ -9,7 +9,7 @@ from gatherlib import engine
 from gatherlib.errors import GatherError
 from gatherlib.loading import fingerprint, randomness, samplers
 from gatherlib.loading.dealing import steps_for
-from gatherlib.loading.loader import PreparedLoader
+from gatherlib.loading.loader import prepared_in
 from gatherlib.loading.source import variant
 from gatherlib.loading.streamed import is_plain
 from gatherlib.planning.steps import Schedule, StepPlan, Tail, check_count, plan, plan_samples
@@ -63,7 +63,7 @@ def plan_steps(
 def count_up_to(loader: Any, limit: int) -> int | None:
     """The batches of a loader that is not prepared, or None if a stream has more than `limit`."""
     if is_plain(loader) and not samplers.is_stream(loader):
-        sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        sampler = getattr(loader, samplers.slot_of(loader))
         _check_repeatable(sampler)
         if samplers.has_length(sampler):
             with randomness.untouched(samplers.generators_of(loader)):
@@ -96,10 +96,10 @@ def _count(loader: Any, limit: int) -> tuple[int, int]:
             )
         return batches
 
-    loader = getattr(loader, "prepared", loader)
-    if not isinstance(loader, PreparedLoader):
+    prepared = prepared_in(loader)
+    if prepared is None:
         return count(loader, limit), 0
-    group, dealer, options = loader.group, loader.dealer, loader.options
+    group, dealer, options = prepared.group, prepared.dealer, prepared.options
     if dealer.balances:
         raise GatherError("With balance=True, the batches of a rank are not known in advance.")
 
@@ -107,11 +107,11 @@ def _count(loader: Any, limit: int) -> tuple[int, int]:
         if options.dispatch and group.rank:
             return None
         with dealer.unsplit():
-            batches = count(loader.original, limit * dealer.seat[1])
+            batches = count(dealer.loader, limit * dealer.seat[1])
         return options.recut.count(batches) if options.recut else batches
 
     counts: list[Any] = engine.share_result(group, engine.Call("count_batches"), own_count)
-    if loader.sharded:
+    if dealer.sharded:
         steps = max(counts) if options.even_steps else counts[group.rank]
         real = sum(counts)
     else:

@@ -17,6 +17,7 @@ from gatherlib.loading import samplers
 from gatherlib.loading.accelerated import batching_of, rebuilt
 from gatherlib.loading.agreeing import from_first
 from gatherlib.loading.options import Options
+from gatherlib.loading.randomness import draw_seed
 from gatherlib.loading.recutting import Recutter
 from gatherlib.loading.source import variant
 
@@ -48,10 +49,9 @@ def with_accelerates_sampler(
         sampler = None
     elif group.size > 1:  # Accelerate's very order, which comes from a seed drawn now
         sampler = copy.copy(sampler)
-        seed = int(torch.empty((), dtype=torch.int64).random_())
-        vars(sampler).update(generator=torch.Generator().manual_seed(seed))
+        vars(sampler).update(generator=torch.Generator().manual_seed(draw_seed()))
     if sampler is not None:
-        slot = "batch_sampler" if "batch_sampler" in batching else "sampler"
+        slot = samplers.slot_of(loader)
         batching[slot] = copy.copy(batching[slot])
         batching[slot].sampler = sampler
     return rebuilt(loader, loader.dataset, batching)

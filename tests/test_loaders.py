@@ -1,6 +1,7 @@
 """Any loader gives the rows of one process."""
 
 import collections
+import dataclasses
 import itertools
 import logging
 import os
@@ -391,6 +392,21 @@ def test_what_is_no_loader_is_refused():
 @pytest.mark.ranks(1, 2)
 def test_a_generator_that_refills_its_batch():
     assert gathered(prepare(refilling([]))) == list(range(14))
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda name, ids: (name, ids),
+        collections.namedtuple("Named", "name ids"),
+        dataclasses.make_dataclass("Frozen", ["name", "ids"], frozen=True),
+    ],
+)
+def test_a_refilled_tensor_inside_a_batch(wrap):
+    loader = prepare(wrap("name", ids) for ids in refilling(torch.zeros(2)))
+    got = gathered(loader, lambda batch: batch[1] if isinstance(batch, tuple) else batch.ids)
+    assert got == list(range(14))
 
 
 @pytest.mark.ranks(1, 2)

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, MutableMapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,8 @@ from torch import Tensor
 from gatherlib.errors import GatherError
 from gatherlib.loading.dealing import padded
 from gatherlib.payload.packing import common_rows, select_rows
+
+_IMMUTABLE = frozenset({int, float, str})
 
 
 @dataclass(frozen=True)
@@ -38,15 +40,22 @@ class Padding:
 def detached(batch: Any) -> Any:
     """A copy of the containers and the numbers, for a source that refills them."""
     if isinstance(batch, Tensor):
-        return batch if batch.is_pinned() else batch.clone()  # Pinning has just copied it.
+        return batch.clone().pin_memory() if batch.is_pinned() else batch.clone()
     if isinstance(batch, np.ndarray):
         return batch.copy()
     if type(batch) in (list, tuple):
-        is_flat = batch and isinstance(batch[0], (int, float, str))
+        is_flat = _IMMUTABLE.issuperset(map(type, batch))
         return type(batch)(batch if is_flat else map(detached, batch))
+    if isinstance(batch, tuple) and hasattr(batch, "_make"):
+        return batch._make(map(detached, batch))
     if isinstance(batch, MutableMapping):
         result = copy.copy(batch)
         for key, value in batch.items():
             result[key] = detached(value)
         return result
+    if is_dataclass(type(batch)):
+        instance = copy.copy(batch)
+        for field in fields(batch):
+            object.__setattr__(instance, field.name, detached(getattr(batch, field.name)))
+        return instance
     return batch

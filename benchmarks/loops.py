@@ -12,8 +12,8 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSa
 
 import gatherlib
 from gatherlib.integrations.transformers import Trainer
-from gatherlib.loading.dealer import Dealer
-from gatherlib.loading.options import Options
+from gatherlib.loading.sources.indexed import IndexedSource
+from gatherlib.passes.turns import deal
 
 from harness import FLOOR, case
 
@@ -55,9 +55,9 @@ def indices(job):
     world = gatherlib.init()
 
     def ours():
-        dealer = Dealer(loader, world, Options())
-        dealer.seat = (7, 512, True)
-        return [batch for _, batch in dealer.start(dealer, None)[1]][:610]
+        reading = IndexedSource(loader, world, False).open(True, False)
+        turns = list(deal(reading.batches, 7, 512))
+        return [batch for _, batch in reading.load(iter(turns))][:610]
 
     def theirs():
         torch.empty((), dtype=torch.int64).random_()  # The seed that a DataLoader draws first

@@ -1,43 +1,48 @@
-"""Exact distributed evaluation: any number of ranks gives what one process gives."""
+"""Exact distributed evaluation: any number of ranks gives what one process gives.
+
+`gathering`, `collector`, `mean` and `training` hold the public calls. Under them, `loading` deals
+the batches, `attribution` says which batch a user's data is of, and `exchange` moves that data.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from gatherlib.collector import Collector as Collector
+    from gatherlib.errors import ArgumentError as ArgumentError
     from gatherlib.errors import GatherError as GatherError
+    from gatherlib.errors import RankLostError as RankLostError
+    from gatherlib.errors import RankMismatchError as RankMismatchError
     from gatherlib.gathering import gather as gather
     from gatherlib.gathering import gather_for_metrics as gather_for_metrics
     from gatherlib.groups import Group as Group
     from gatherlib.groups import init as init
     from gatherlib.loading.loader import PreparedLoader as PreparedLoader
     from gatherlib.loading.prepare import prepare as prepare
-    from gatherlib.loading.steps import Step as Step
     from gatherlib.mean import Mean as Mean
-    from gatherlib.payload.tree import Rows as Rows
+    from gatherlib.passes.step import Step as Step
+    from gatherlib.payload.rows import Rows as Rows
     from gatherlib.storage.results import Results as Results
     from gatherlib.training.accumulation import accumulate as accumulate
     from gatherlib.training.counting import count_batches as count_batches
     from gatherlib.training.counting import plan_steps as plan_steps
 
 # Imported on first use, so that the command line starts without torch.
-_HOMES = {
-    "Collector": "collector",
-    "GatherError": "errors",
-    "Group": "groups",
-    "Mean": "mean",
-    "PreparedLoader": "loading.loader",
-    "Results": "storage.results",
-    "Rows": "payload.tree",
-    "Step": "loading.steps",
-    "accumulate": "training.accumulation",
-    "count_batches": "training.counting",
-    "plan_steps": "training.counting",
-    "gather": "gathering",
-    "gather_for_metrics": "gathering",
-    "init": "groups",
-    "prepare": "loading.prepare",
+_NAMES = {
+    "collector": ["Collector"],
+    "errors": ["ArgumentError", "GatherError", "RankLostError", "RankMismatchError"],
+    "gathering": ["gather", "gather_for_metrics"],
+    "groups": ["Group", "init"],
+    "loading.loader": ["PreparedLoader"],
+    "loading.prepare": ["prepare"],
+    "mean": ["Mean"],
+    "passes.step": ["Step"],
+    "payload.rows": ["Rows"],
+    "storage.results": ["Results"],
+    "training.accumulation": ["accumulate"],
+    "training.counting": ["count_batches", "plan_steps"],
 }
+_HOMES = {name: module for module, names in _NAMES.items() for name in names}
 
 if not TYPE_CHECKING:
     __all__ = [name for name in _HOMES if name != "Results"]  # That one needs an extra.

@@ -4,17 +4,19 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from gatherlib import batches, engine
-from gatherlib.errors import GatherError
-from gatherlib.ledger import Ledger
-from gatherlib.loading.loader import PreparedLoader
-from gatherlib.loading.steps import Step
-from gatherlib.payload.forms import Layout, agree, common_layout, containers_in
-from gatherlib.payload.packing import Parcel, Part, in_pieces, template_of
-from gatherlib.payload.tree import Tree, flatten, known_containers
+from gatherlib.attribution import unpadding
+from gatherlib.attribution.adds import AddTracker
+from gatherlib.errors import ArgumentError
+from gatherlib.exchange import engine
+from gatherlib.loading.loader import PreparedLoader, checked_loader
+from gatherlib.passes.step import Step
+from gatherlib.payload.packing import PackedBatch, RankPayload, in_pieces, template_of
+from gatherlib.payload.rows import split
+from gatherlib.payload.spec import Layout, agree, common_layout, stored_template
+from gatherlib.payload.tree import Tree
 
 if TYPE_CHECKING:
-    from gatherlib.storage.shelf import Shelf
+    from gatherlib.storage.store import FolderStore
 
 
 class Collector:
@@ -45,57 +47,61 @@ class Collector:
         folder: str | os.PathLike[str] | None = None,
         resume: str | None = None,
     ) -> None:
-        self._ledger = Ledger("Collector", loader, is_resumable=folder is not None)
-        self._group, self._pad_value = self._ledger.group, pad_value
+        loader = checked_loader(loader)
+        self._adds = AddTracker("Collector", loader.log, is_resumable=folder is not None)
+        self._group, self._pad_value = loader.group, pad_value
         self._template: Tree = {}
         self._common_layout: Layout = ()
         self._layouts: dict[Layout, Layout] = {}
-        self._parts: list[Part] = []
-        self._shelf: Shelf | None = None
+        self._batches: list[PackedBatch] = []
+        self._store: FolderStore | None = None
         if folder is not None:
-            from gatherlib.storage import shelf
+            from gatherlib.storage import store
 
-            self._shelf = shelf.Shelf(self._ledger.loader, folder, resume, pad_value)
-            self._common_layout = self._share_layouts(self._shelf.layouts, None)
+            self._store = store.FolderStore(loader, folder, resume, pad_value)
+            self._common_layout = self._share_layouts(self._store.layouts, None)
+            loader.next_resume = self._store.resume
         elif resume is not None:
-            raise GatherError("`resume=` needs `folder=`, the place to resume from.")
+            raise ArgumentError("`resume=` needs `folder=`, the place to resume from.")
 
     def add(self, data: Any, *, step: Step | None = None) -> None:
         """Keep a copy of the current batch's data, on the CPU. It does not communicate.
 
-        If batches are read ahead, `step` is the `loader.step` of the data's batch.
+        If batches are read ahead, `step` is the `loader.step` of the data's batch. Raises
+        ArgumentError, on this rank, if the data cannot be joined to that of the earlier batches.
         """
-        step, shelf = self._ledger.admit(step), self._shelf
+        step, store = self._adds.admit(step), self._store
         if step is None:
             return
-        if shelf and step.origin is not shelf.record:
-            raise GatherError(
-                "A Collector with a folder serves the next loop. Create it just before."
-            )
-        tree = flatten(data, step.size)
-        for part in batches.pack_step(tree, step, "disk" if shelf else "memory"):
-            layout = self._layouts.get(part.layout) or self._admit_layout(part.layout, step)
-            part = Part(part.place, layout, part.buffers)  # Each layout is held once.
-            shelf.put(part, step.fingerprint) if shelf else self._parts.append(part)
+        if store:
+            store.attach(step.origin)
+        tree = split(data, step.size)
+        for batch in unpadding.pack_step(tree, step, "disk" if store else "memory"):
+            layout = self._layouts.get(batch.layout) or self._admit_layout(batch.layout, step)
+            batch = PackedBatch(batch.place, layout, batch.buffers)  # Each layout is held once.
+            store.put(batch, step.fingerprint) if store else self._batches.append(batch)
         if not self._template:
             self._template = template_of(tree, on_cpu=True)
-        self._ledger.enter(step)
+        self._adds.enter(step)
 
     def gather(
         self, dst: int | None = None, *, partial: bool = False, timeout: float | None = None
     ) -> Any:
-        """The whole pass in the order of one process, or `[]` if it had no batch.
+        """Return the whole pass in the order of one process, or `[]` if it had no batch.
 
         Args:
             dst: The one rank of the group that gets the result. The others get None.
             partial: Accept a pass that was left early, or batches that were not added.
             timeout: Seconds to wait for the other ranks. By default, the group's own limit.
-        """
-        places = sorted(self._share_sizes(partial, timeout)) if self._shelf else []
 
-        def load() -> list[Part]:
-            self._ledger.check_complete(partial)
-            return self._shelf.loader_of_parts()(places) if self._shelf else self._parts
+        Raises:
+            GatherError: On every rank, if a batch was missed or added twice on any.
+        """
+        places = sorted(self._share_sizes(partial, timeout)) if self._store else []
+
+        def load() -> list[PackedBatch]:
+            self._adds.check_complete(partial)
+            return self._store.batch_reader()(places) if self._store else self._batches
 
         return self._run("gather", load, partial, dst=dst, timeout=timeout)
 
@@ -105,7 +111,7 @@ class Collector:
         """Like `gather`, in pieces of about 32 MB. Every rank must iterate to the end."""
         sizes = self._share_sizes(partial, timeout)
         layout = self._share_layouts(lambda: [self._common_layout], timeout)
-        load = self._shelf.loader_of_parts() if self._shelf else _loader_of(self._parts)
+        load = self._store.batch_reader() if self._store else _reader_of(self._batches)
         for number, places in enumerate(in_pieces(sizes)):
             options = {"dst": dst, "timeout": timeout, "layout": layout}
             yield self._run(f"pieces[{number}]", lambda p=places: load(p), partial, **options)
@@ -115,27 +121,31 @@ class Collector:
         self._share_sizes(False, timeout)
 
     def _run(
-        self, name: str, load: Callable[..., list[Part]], partial: bool, **options: Any
+        self, name: str, load: Callable[..., list[PackedBatch]], partial: bool, **options: Any
     ) -> Any:
         # A resumed run may have added nothing, and has only the names of its classes.
-        stored = known_containers(containers_in(self._common_layout)) if self._shelf else {}
-        call = self._ledger.call(name, partial, pad_value=self._pad_value, **options)
-        return engine.run(self._group, call, lambda: Parcel(load(), self._template or stored), [])
+        stored = stored_template(self._common_layout) if self._store else {}
+        call = self._adds.call(name, partial, pad_value=self._pad_value, **options)
+        return engine.run(
+            self._group, call, lambda: RankPayload(load(), self._template or stored), []
+        )
 
     def _share_sizes(self, partial: bool, timeout: float | None) -> dict[int, int]:
         """The size of every batch on any rank, by its place."""
-        shelf = self._shelf
+        store = self._store
 
         def own_sizes() -> dict[int, int]:
-            sizes = shelf.sizes() if shelf else {part.place: part.size for part in self._parts}
-            self._ledger.check_complete(partial)
+            sizes = store.sizes() if store else {batch.place: batch.size for batch in self._batches}
+            self._adds.check_complete(partial)
             return sizes
 
-        call = self._ledger.call("finish", partial, timeout=timeout)
+        call = self._adds.call("finish", partial, timeout=timeout)
         shared = engine.share_result(self._group, call, own_sizes)
         sizes = {place: size for of_rank in shared for place, size in of_rank.items()}
-        if shelf and not partial:
-            engine.share_result(self._group, call, lambda: shelf.finish(len(sizes)))
+        if store and not partial:
+            engine.share_result(
+                self._group, call, lambda: store.finish(self._adds.record(), len(sizes))
+            )
         return sizes
 
     def _share_layouts(self, own: Callable[[], Iterable[Layout]], timeout: float | None) -> Layout:
@@ -147,15 +157,16 @@ class Collector:
 
     def _admit_layout(self, layout: Layout, step: Step) -> Layout:
         """Refuse now, not hours later, a batch that cannot be joined to the earlier ones."""
-        forms = agree(
+        specs = agree(
             [self._common_layout or layout, layout],
             self._pad_value,
             lambda texts: f"\n  earlier batches: {texts[0]}\n  step {step.number}: {texts[1]}",
+            ArgumentError,
         )
-        self._common_layout = tuple(forms.items())
+        self._common_layout = tuple(specs.items())
         return self._layouts.setdefault(layout, layout)
 
 
-def _loader_of(parts: list[Part]) -> Callable[[Iterable[int]], list[Part]]:
-    by_place = {part.place: part for part in parts}
+def _reader_of(batches: list[PackedBatch]) -> Callable[[Iterable[int]], list[PackedBatch]]:
+    by_place = {batch.place: batch for batch in batches}
     return lambda places: [by_place[place] for place in places if place in by_place]

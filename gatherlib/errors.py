@@ -1,4 +1,4 @@
-"""The error that gatherlib raises, and the wording that its messages share."""
+"""The errors that gatherlib raises, and the wording that their messages share."""
 
 from collections.abc import Iterable
 from itertools import groupby
@@ -8,6 +8,18 @@ _MOST_LISTED = 8
 
 class GatherError(RuntimeError):
     """Base of every error that gatherlib raises on purpose."""
+
+
+class ArgumentError(GatherError, ValueError):
+    """A call was given an option or data that it cannot take."""
+
+
+class RankMismatchError(GatherError):
+    """The ranks disagree: on the call that they make, on its options, or on their data."""
+
+
+class RankLostError(GatherError):
+    """A rank has ended, cannot be reached, or is later than the timeout allows."""
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
@@ -38,5 +50,5 @@ def by_rank(values: Iterable[tuple[int, str]]) -> str:
     return "".join(lines)
 
 
-def not_a_member() -> GatherError:
-    return GatherError("This rank is not in that group. Only its members may use it.")
+def not_a_member() -> ArgumentError:
+    return ArgumentError("This rank is not in that group. Only its members may use it.")

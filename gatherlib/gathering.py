@@ -2,16 +2,21 @@
 
 from typing import Any
 
-from gatherlib import attribution, batches, engine
-from gatherlib.engine import Call
+from gatherlib.attribution import rule, unpadding
+from gatherlib.attribution.kinds import Field
+from gatherlib.attribution.loops import LOOPS, Loop
 from gatherlib.errors import GatherError
+from gatherlib.exchange import engine
+from gatherlib.exchange.headers import Call
 from gatherlib.groups import GroupLike, as_group
-from gatherlib.loading.loader import PreparedLoader
-from gatherlib.loading.loops import Loop
-from gatherlib.loading.steps import Pass, Step
-from gatherlib.payload import dense
-from gatherlib.payload.packing import Parcel, pack, template_of
-from gatherlib.payload.tree import Tree, flatten, unflatten
+from gatherlib.loading.loader import PreparedLoader, checked_loader
+from gatherlib.passes.step import Step
+from gatherlib.payload.codecs import dense
+from gatherlib.payload.packing import RankPayload, pack, template_of
+from gatherlib.payload.rows import split
+from gatherlib.payload.tree import unflatten
+
+_Options = tuple[int | None, Any, float | None]
 
 
 def gather_for_metrics(
@@ -23,7 +28,7 @@ def gather_for_metrics(
     pad_value: Any = None,
     timeout: float | None = None,
 ) -> Any:
-    """This step's data from every rank, without padding, in the order of one process.
+    """Return this step's data from every rank, without padding, in the order of one process.
 
     After the loop it takes the whole pass's data, with one row for each row yielded.
 
@@ -36,6 +41,9 @@ def gather_for_metrics(
         pad_value: Pads dimensions after the first to a common size. One value, or one per key.
         timeout: Seconds to wait for the other ranks. By default, the group's own limit.
 
+    Raises:
+        GatherError: On every rank, if the data may be of another batch, or cannot be joined.
+
     >>> from torch.utils.data import DataLoader
     >>> from gatherlib import prepare
     >>> for batch in prepare(DataLoader(range(3), batch_size=2)):
@@ -44,13 +52,17 @@ def gather_for_metrics(
     {'x': tensor([2]), 'sum': tensor([2])}
     """
     options = (dst, pad_value, timeout)
+    log = None if loader is None else checked_loader(loader).log
     if step is not None:
-        return _gather_step(data, attribution.checked_step(step, loader), None, options)
-    loop = attribution.find_loop(data, timeout) if loader is None else attribution.loop_of(loader)
-    if loop.ended:
-        return _gather_pass(data, loop.record, options)
-    assert loop.step, "a running loop has yielded"
-    return _gather_step(data, loop.step, loop, options)
+        LOOPS.note_used(rule.named_step(step, log).origin)
+        return _gather_step(data, step, None, options)
+    loop = rule.latest_loop(log) if log else _find_loop(data, timeout)
+    if loop.has_ended or loop.step is None:
+        result = _gather_pass(data, loop, options)
+    else:
+        result = _gather_step(data, loop.step, loop, options)
+    loop.note_gather(was_inferred=log is None)
+    return result
 
 
 def gather(
@@ -61,7 +73,7 @@ def gather(
     pad_value: Any = None,
     timeout: float | None = None,
 ) -> Any:
-    """Every rank's data, rank by rank. It keeps every row: no loader is involved.
+    """Return every rank's data, rank by rank. It keeps every row: no loader is involved.
 
     The arguments are those of `gather_for_metrics`. `group` is all ranks by default.
 
@@ -70,58 +82,58 @@ def gather(
     """
     members = as_group(group)
 
-    def make_parcel() -> Parcel:
-        tree = flatten(data, None)
-        return Parcel([pack(tree, members.rank, None, members.direct_device)], template_of(tree))
+    def make_payload() -> RankPayload:
+        tree = split(data, None)
+        return RankPayload(
+            [pack(tree, members.rank, None, members.direct_device)], template_of(tree)
+        )
 
-    return engine.run(members, Call("gather", 0, dst, pad_value, timeout), make_parcel)
+    return engine.run(members, Call("gather", 0, dst, pad_value, timeout), make_payload)
 
 
-_Options = tuple[int | None, Any, float | None]
+def _find_loop(data: Any, timeout: float | None) -> Loop:
+    running, ended = LOOPS.candidates()
+    if not (running or ended):
+        raise GatherError(
+            "No prepared loader has been read. Loop over `gatherlib.prepare(loader)`, or use "
+            "`gatherlib.gather` for data that comes from no loader."
+        )
+    try:
+        return rule.find_loop(LOOPS, data)
+    except GatherError as error:  # The other ranks may have no doubt, and be gathering.
+        engine.refuse((running or ended[0]).record.group, error, timeout)
+        raise
 
 
 def _gather_step(data: Any, step: Step, loop: Loop | None, options: _Options) -> Any:
+    """With `loop`, the step was not named, and the data must be shown to be of it."""
     record = step.origin
-    check_lockstep(record)
+    record.check_lockstep()
+    if record.group.size == 1 and not record.even_batches:
+        loop = None  # Nothing is dropped or reordered, so it does not matter whose data it is.
+        has_options = not (options[0] is options[1] is options[2] is None)
+        if not has_options and (copy := dense.copy_of(split(data, step.size))):
+            return unflatten(copy)
+    fields: list[Field] = []
 
-    def checked_tree() -> Tree:
-        tree = flatten(data, step.size)
-        if loop:
-            attribution.check_skipped_steps(loop, tree)
-        return tree
-
-    # In a world of one, plain tensors need only be copied.
-    is_alone = record.group.size == 1 and not record.even_batches
-    has_options = not (options[0] is options[1] is options[2] is None)
-    if is_alone and not has_options and (copy := dense.copy_of(checked_tree())):
-        return unflatten(copy)
-
-    def make_parcel() -> Parcel:
-        tree = checked_tree()
-        return Parcel(batches.pack_step(tree, step), template_of(tree))
+    def make_payload() -> RankPayload:
+        tree = split(data, step.size)
+        fields.extend(rule.checked_fields(loop, tree) if loop else ())
+        return RankPayload(unpadding.pack_step(tree, step), template_of(tree))
 
     where = f"gather_for_metrics at step {step.number} of {record.name}"
-    return engine.run(record.group, Call(where, step.order, *options), make_parcel)
-
-
-def _gather_pass(data: Any, record: Pass, options: _Options) -> Any:
-    def make_parcel() -> Parcel:
-        tree = flatten(data, record.rows_yielded)
-        return Parcel(batches.pack_pass(tree, record), template_of(tree))
-
-    where = f"gather_for_metrics after {record.name}"
-    if not record.complete:
-        where += f", left after {record.steps} steps"
-    result = engine.run(record.group, Call(where, record.order, *options), make_parcel, data)
-    record.gathered_whole = record.claimed = True
+    result = engine.run(record.group, Call(where, step.pass_fingerprint, *options), make_payload)
+    if loop:
+        loop.kinds.note(fields, step)
     return result
 
 
-def check_lockstep(record: Pass) -> None:
-    # Refused from the first step on: at the last one, some ranks are not there to be told.
-    if not record.in_lockstep:
-        raise GatherError(
-            "Some ranks may run fewer steps of this loop than others, and miss a gather. That "
-            "comes with even_steps=False, balance=True, or Accelerate's even_batches=False. Use a "
-            "`Collector` or a `Mean`, or leave that option out."
-        )
+def _gather_pass(data: Any, loop: Loop, options: _Options) -> Any:
+    def make_payload() -> RankPayload:
+        tree = split(data, loop.rows_yielded)
+        return RankPayload(unpadding.pack_pass(tree, loop), template_of(tree))
+
+    record, where = loop.record, f"gather_for_metrics after {loop.name}"
+    if not record.is_complete:
+        where += f", which took {loop.steps} steps"
+    return engine.run(record.group, Call(where, record.fingerprint, *options), make_payload, data)

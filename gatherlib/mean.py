@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gatherlib import batches, engine
-from gatherlib.errors import GatherError
-from gatherlib.ledger import Ledger
-from gatherlib.loading.loader import PreparedLoader
-from gatherlib.loading.steps import Step
+from gatherlib.attribution import unpadding
+from gatherlib.attribution.adds import AddTracker
+from gatherlib.errors import ArgumentError, GatherError
+from gatherlib.exchange import engine
+from gatherlib.loading.loader import PreparedLoader, checked_loader
+from gatherlib.passes.step import Step
 
 _TERMS_HELD = 256
 
@@ -31,7 +32,8 @@ class Mean:
     """
 
     def __init__(self, loader: PreparedLoader[Any]) -> None:
-        self._ledger = Ledger("Mean", loader)
+        loader = checked_loader(loader)
+        self._adds, self._group = AddTracker("Mean", loader.log), loader.group
         self._total, self._count = _Sum(), _Sum()
 
     def add(self, total: Any, count: Any, *, step: Step | None = None) -> None:
@@ -40,35 +42,35 @@ class Mean:
         Both are scalars, or both have one value per sample. If batches are read ahead, `step`
         is the `loader.step` of their batch.
         """
-        step = self._ledger.admit(step)
+        step = self._adds.admit(step)
         if step is None:
             return
         total, count = _as_number(total, "total"), _as_number(count, "count")
         shapes = [tuple(getattr(value, "shape", ())) for value in (total, count)]
         is_per_sample = len(shapes[0]) == 1 and step.size in (None, shapes[0][0])
         if shapes[0] != shapes[1] or (shapes[0] and not is_per_sample):
-            raise GatherError(
+            raise ArgumentError(
                 f"`total` and `count` must be two scalars, or have one value per sample each, but "
                 f"their shapes are {shapes[0]} and {shapes[1]}. Sum them first."
             )
-        rows = batches.real_rows({("total",): total, ("count",): count}, step)
+        rows = unpadding.real_rows({("total",): total, ("count",): count}, step)
         if not step.filler:
             self._total.add(total if rows is None else total[rows])
             self._count.add(count if rows is None else count[rows])
-        self._ledger.enter(step)
+        self._adds.enter(step)
 
     def compute(self, *, partial: bool = False, timeout: float | None = None) -> float:
-        """The sum of all totals over the sum of all counts, on every rank.
+        """Return the sum of all totals over the sum of all counts, on every rank.
 
-        `partial` and `timeout` are as in `Collector.gather`.
+        The arguments and errors are those of `Collector.gather`.
         """
 
         def own_sums() -> tuple[list[float], list[float]]:
-            self._ledger.check_complete(partial)
+            self._adds.check_complete(partial)
             return self._total.terms(), self._count.terms()
 
-        call = self._ledger.call("compute", partial, timeout=timeout)
-        sums = engine.share_result(self._ledger.group, call, own_sums)
+        call = self._adds.call("compute", partial, timeout=timeout)
+        sums = engine.share_result(self._group, call, own_sums)
         total = _add_up([term for totals, _ in sums for term in totals])
         count = _add_up([term for _, counts in sums for term in counts])
         if count == 0:
@@ -109,4 +111,4 @@ def _as_number(value: Any, name: str) -> Any:
         return torch.from_numpy(value.astype(np.float64))
     if isinstance(value, Tensor) and not value.is_complex():
         return value
-    raise GatherError(f"`{name}` must be a real number, tensor or array, not {value!r:.80}.")
+    raise ArgumentError(f"`{name}` must be a real number, tensor or array, not {value!r:.80}.")

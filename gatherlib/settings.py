@@ -5,7 +5,7 @@ import os
 import re
 from functools import cache
 
-from gatherlib.errors import GatherError
+from gatherlib.errors import ArgumentError
 
 
 @cache
@@ -32,5 +32,5 @@ def _number(name: str) -> float | None:
     if not text:
         return None
     if not re.fullmatch(r"[\d.]*[1-9][\d.]*(e\d\d?)?", text) or text.count(".") > 1:
-        raise GatherError(f"{name} must be a positive number, such as 60 or 2e9, not {text!r}.")
+        raise ArgumentError(f"{name} must be a positive number, such as 60 or 2e9, not {text!r}.")
     return float(text)

@@ -9,7 +9,6 @@ import signal
 import sys
 import threading
 import time
-from collections import Counter
 
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
 
@@ -58,7 +57,7 @@ MESSAGES = {name: message for name, (_, _, message) in CALLS.items()} | {
     "never calls": "rank {culprit}",
     "stopped": "rank {culprit}",
     "killed": "rank {culprit}",
-    "none": None,
+    "none": "no error",
 }
 BREAKS_THE_GROUP = ("never calls", "stopped", "killed")
 
@@ -95,6 +94,7 @@ def evaluate(fault, is_culprit, at_step, samples, width, ranks):
 
 
 def run_one(seed):
+    """Returns what each rank's message must hold, and the messages."""
     dice = random.Random(seed)
     ranks, fault = dice.randint(2, 4), list(MESSAGES)[seed % len(MESSAGES)]
     culprit, full_rounds = dice.randrange(ranks), dice.randint(2, 5)
@@ -102,23 +102,23 @@ def run_one(seed):
     at_step, width = dice.randrange(full_rounds - 1), dice.choice([1, 500, 30_000])
 
     def body():
-        started, message = time.monotonic(), None
+        started, message = time.monotonic(), "no error"
         try:
             evaluate(fault, rank() == culprit, at_step, samples, width, ranks)
         except GatherError as error:
             message = str(error)
         assert time.monotonic() - started < TIMEOUT + 5, "The error came too late."
-        if fault == "none":
-            assert message is None, message
-        else:
-            assert message and MESSAGES[fault].format(culprit=culprit) in message, message
         if fault not in BREAKS_THE_GROUP:
             assert gather(rank()) == list(range(ranks))
+        return message
 
-    run_on_ranks(ranks, body, limit=40, silent=[culprit] if fault in BREAKS_THE_GROUP else [])
-    return fault
+    silent = [culprit] if fault in BREAKS_THE_GROUP else []
+    messages = run_on_ranks(ranks, body, limit=40, silent=silent)
+    return MESSAGES[fault].format(culprit=culprit), list(messages.values())
 
 
 if __name__ == "__main__":
-    print(dict(Counter(map(run_one, range(int(sys.argv[1]))))))
+    for seed in range(int(sys.argv[1])):
+        want, messages = run_one(seed)
+        assert all(want in message for message in messages), (seed, messages)
     print("No wrong result, no hang and no abort.")

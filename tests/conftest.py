@@ -16,7 +16,26 @@ settings.load_profile("seeded")
 collect_ignore = ["scripts"]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="one case of each test that is not slow")
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.getoption("quick") and collection_path.suffix == ".py":
+        return (
+            "pytestmark = pytest.mark.slow" in collection_path.read_text() or None
+        )  # Saves imports
+    return None
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):
+        quick = [item for item in items if not item.get_closest_marker("slow")]
+        items[:] = {item.nodeid.partition("[")[0]: item for item in quick}.values()
+
+
 def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: left out by --quick")
     config.addinivalue_line("markers", "ranks(*sizes): run on real Gloo ranks")
 
 

@@ -20,7 +20,7 @@ import torch.distributed as dist
 
 import gatherlib
 import gatherlib.gathering  # Here once, and not in every fork
-from gatherlib.loading import loops
+from gatherlib.attribution.loops import LOOPS
 
 ROOT = Path(__file__).parent.parent
 
@@ -59,11 +59,11 @@ def counting_collectives():
 def run_on_ranks(size, body, limit=120, silent=()):
     """Run `body` on `size` fresh processes, seeded differently. A world of one has no group.
 
-    The ranks in `silent` are expected to die or hang.
+    Returns what it returned, by rank. The ranks in `silent` are expected to die or hang.
     """
     fork = multiprocessing.get_context("fork")
     with tempfile.TemporaryDirectory() as folder:
-        pipes, processes, failures = [], [], []
+        pipes, processes, failures, results = [], [], [], {}
         for number in range(size):
             ours, theirs = fork.Pipe()
             arguments = (number, size, f"{folder}/store", body, theirs)
@@ -80,7 +80,7 @@ def run_on_ranks(size, body, limit=120, silent=()):
             for pipe in ready:
                 waiting.remove(pipe)
                 try:
-                    failure = pipe.recv()
+                    failure, results[pipes.index(pipe)] = pipe.recv()
                 except EOFError:
                     failure = "The process died."
                 if failure:
@@ -92,21 +92,21 @@ def run_on_ranks(size, body, limit=120, silent=()):
             process.join()
     if failures:
         pytest.fail("\n".join(failures), pytrace=False)
+    return results
 
 
 def _rank_main(number, size, store, body, pipe):
     os.setpgid(0, 0)
-    loops._ended.clear()  # Those of the doctests, which run in the parent
+    LOOPS._recent.clear()  # Those of the doctests, which run in the parent
     try:
         if size > 1:
             os.environ.update(RANK=str(number), LOCAL_RANK=str(number), MASTER_ADDR="127.0.0.1")
             os.environ.update(WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size), MASTER_PORT="0")
             dist.init_process_group("gloo", f"file://{store}", rank=number, world_size=size)
         seed_all(number)
-        body()
-        pipe.send(None)
+        pipe.send((None, body()))
     except BaseException:
-        pipe.send(traceback.format_exc())
+        pipe.send((traceback.format_exc(), None))
     time.sleep(600)  # Stay connected, so that a rank that is stuck shows as a hang.
 
 

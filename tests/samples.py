@@ -27,6 +27,19 @@ class SizedStream(Stream):
         return len(self.items)
 
 
+class Mapped:
+    """A map-style data set that applies a function to each item as it is loaded."""
+
+    def __init__(self, items, function):
+        self.items, self.function = items, function
+
+    def __len__(self):
+        return len(self.items)
+
+    def __getitem__(self, index):
+        return self.function(self.items[index])
+
+
 class Growing(Sampler):
     """Five samples in epoch 0, and one more in each later epoch."""
 

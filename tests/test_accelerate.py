@@ -17,9 +17,9 @@ from gatherlib.integrations.accelerate import (
     skip_first_batches,
 )
 
+from loaders import LOADERS
 from ranks import everyones, rank, refused, seed_all
 from samples import Growing, SizedStream, Stream, collected, flat, gathered
-from test_loaders import LOADERS
 
 pytestmark = pytest.mark.ranks(2)
 

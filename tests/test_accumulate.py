@@ -10,6 +10,8 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -23,24 +25,9 @@ from gatherlib import (
     prepare,
 )
 
+from loaders import SHUFFLED, Packed, Passing
 from ranks import counting_collectives, everyones, rank, refused, seed_all
 from samples import Growing, Stream, flat, gathered, numbers
-from test_randomness import LOADERS as SHUFFLED
-
-
-class Packed(Stream):
-    """It claims the rows that it had before packing."""
-
-    def __len__(self):
-        return 4 * len(self.items)
-
-
-class Passing(IterableDataset):
-    def __init__(self, iterator):
-        self.iterator = iterator
-
-    def __iter__(self):
-        yield from self.iterator
 
 
 def sizes(*arguments, **options):
@@ -307,3 +294,17 @@ def test_a_window_with_a_filler_has_no_common_scale():
     if rank():
         with refused("no common `scale`"):
             _ = window.scale
+
+
+@pytest.mark.ranks(2)
+def test_fsdp2_exchanges_gradients_once_for_each_window():
+    model = torch.nn.Linear(2, 2, bias=False)
+    fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+    (window,) = accumulate(numbers(5, 1), 3)
+    has_gradient = []
+    for batch in window:
+        with window.no_sync(model):
+            (model(batch.float().expand(1, 2)).sum() * window.scale).backward()
+        has_gradient.append(model.weight.grad is not None)
+    assert has_gradient == [False, False, True]
+    torch.testing.assert_close(model.weight.grad.full_tensor(), torch.full((2, 2), 2.0))

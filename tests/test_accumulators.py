@@ -82,7 +82,7 @@ def test_a_pass_that_is_not_whole_is_refused(make, add, finish, ranks):
         finish(results)
     rest = torch.tensor([0, 1, *range(4, 12)])
     assert_same(finish(results, partial=True), rest if make is Collector else 6.1)
-    with refused("loop has ended"):
+    with refused("no current batch"):
         add(results, batch)
     with refused("earlier pass"):
         for batch in loader:
@@ -107,7 +107,7 @@ def test_mean_holds_no_graph_and_no_more_memory_as_it_goes():
     mean = Mean(loader)
     for _ in loader:
         mean.add(torch.ones((), requires_grad=True), 1)
-    assert len(mean._total._terms) <= 256 and len(loader.step.origin.runs) == 1
+    assert len(mean._total._terms) <= 256 and len(loader.log.latest_loop.runs) == 1
     assert not any(getattr(term, "requires_grad", False) for term in mean._total._terms)
 
 

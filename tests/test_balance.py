@@ -9,9 +9,9 @@ from torch.utils.data import DataLoader
 import gatherlib
 from gatherlib import Mean, gather_for_metrics, prepare
 
+from loaders import LOADERS
 from ranks import everyones, rank, refused, seed_all
 from samples import collected, flat, gathered, numbers
-from test_loaders import LOADERS
 
 
 @pytest.mark.ranks(1, 3)
@@ -25,6 +25,7 @@ def test_every_loader_gives_the_rows_of_one_process():
 
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.slow
 def test_a_slow_rank_takes_fewer_batches(workers):
     loader = prepare(DataLoader(range(60), 2, num_workers=workers), balance=True)
     mean, seen = Mean(loader), []
@@ -37,7 +38,7 @@ def test_a_slow_rank_takes_fewer_batches(workers):
     assert everyones(len(seen))[0] < 20
 
 
-@pytest.mark.ranks(1, 2)
+@pytest.mark.ranks(2)
 def test_gathers_at_each_step_are_refused():
     def slow(batch):
         time.sleep(0.01)

@@ -3,11 +3,12 @@
 import subprocess
 import sys
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from gatherlib.errors import by_rank, name_ranks
-from gatherlib.loading.dealing import Batch, deal, steps_for
+from gatherlib.passes.turns import Batch, deal, steps_for
 
 batch_sizes = st.lists(st.integers(0, 5), max_size=30)
 
@@ -25,7 +26,7 @@ def test_real_turns_are_the_batches_in_order(sizes, ranks):
     for number, turns in enumerate(rounds):
         assert {(turn.number, turn.last) for turn in turns} == {(number, turns is rounds[-1])}
         assert {turn.round_rows for turn in turns} == {sum(sizes[number * ranks :][:ranks])}
-        assert len({turn.order for turn in turns}) == 1
+        assert len({turn.pass_fingerprint for turn in turns}) == 1
 
 
 @given(batch_sizes, st.integers(1, 9))
@@ -38,7 +39,7 @@ def test_step_counts_match_the_deal(sizes, ranks):
 @given(batch_sizes.filter(len), st.integers(1, 9))
 def test_a_longer_pass_shows_before_the_shorter_one_ends(sizes, ranks):
     short, long = dealt(sizes, ranks)[0], dealt([*sizes, 1], ranks)[0]
-    assert short[-1].order != long[len(short) - 1].order
+    assert short[-1].pass_fingerprint != long[len(short) - 1].pass_fingerprint
 
 
 def test_messages_stay_short_for_many_ranks():
@@ -47,9 +48,10 @@ def test_messages_stay_short_for_many_ranks():
     assert by_rank((rank, str(rank)) for rank in range(1024)).endswith("\n  and 1016 more")
 
 
+@pytest.mark.slow
 def test_fingerprints_are_equal_in_every_process():
     script = (
-        "import types, numpy, torch; from gatherlib.loading.fingerprint import of_value;"
+        "import types, numpy, torch; from gatherlib.loading.sources.fingerprint import of_value;"
         "print(of_value([{'a', 'b', 'c'}, {'x': torch.ones(2)}, numpy.array(['s'], object),"
         "types.SimpleNamespace(text='t', tags={'p', 'q'}), object(), len]))"
     )

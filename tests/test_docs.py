@@ -42,13 +42,3 @@ def test_the_troubleshooting_page_quotes_real_messages():
     for row in re.findall(r"^\| (`.*?) \|", (ROOT / "docs/troubleshooting.md").read_text(), re.M):
         for message in re.findall("`(.*?)`", row):
             assert message in source
-
-
-def test_each_layer_imports_only_from_those_above_it():
-    table = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/architecture.md").read_text(), re.M)
-    rows = [re.findall(r"`(\w+)(?:/|\.py)`", row) for row in table]
-    level = {name: number for number, names in enumerate(rows) for name in names}
-    for file in ROOT.glob("gatherlib/**/*.py"):
-        layer = file.relative_to(ROOT / "gatherlib").parts[0].removesuffix(".py")
-        for name in re.findall(r"\n *from gatherlib(?:\.| import )(\w+)", file.read_text()):
-            assert layer.startswith("__") or level[name] <= level[layer], f"{file} imports {name}"

@@ -18,9 +18,10 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 import gatherlib
-from gatherlib import GatherError, Mean, gather, gather_for_metrics, prepare, settings, wire
+from gatherlib import GatherError, Mean, gather, gather_for_metrics, prepare, settings
+from gatherlib.exchange import wire
 from gatherlib.groups import waiting
-from gatherlib.payload import records
+from gatherlib.payload.codecs import pickled
 
 import campaign
 from ranks import counting_collectives, free_port, rank, refused, run, run_on_ranks
@@ -33,7 +34,8 @@ class Record:
 
 @pytest.mark.parametrize("seed", range(2 * len(campaign.MESSAGES)))
 def test_the_short_campaign(seed):
-    assert campaign.run_one(seed) in campaign.MESSAGES
+    want, messages = campaign.run_one(seed)
+    assert messages and all(want in message for message in messages), messages
 
 
 @pytest.mark.ranks(3)
@@ -132,10 +134,12 @@ def test_a_bad_setting_is_named(text, monkeypatch):
         settings.timeout.__wrapped__()
 
 
+@pytest.mark.slow
 def test_scripts_exit_cleanly_after_their_last_gather(tmp_path):
     assert "all exits are clean" in run(sys.executable, "tests/scripts/exits.py", 100, tmp_path)
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_a_waiting_rank():
     script = (
         "import gatherlib, time; world = gatherlib.init(); gatherlib.gather(0); print(flush=True);"
@@ -164,6 +168,7 @@ def test_ctrl_c_ends_a_waiting_rank():
             process.communicate()
 
 
+@pytest.mark.slow
 def test_memory_and_handles_stay_flat():
     scale = 1 if os.environ.get("GATHERLIB_LONG_TESTS") else 20
 
@@ -213,13 +218,13 @@ def test_the_decoder_refuses_damage_or_is_right(damage):
 @given(DAMAGE)
 def test_damaged_records_are_never_unpickled(damage):
     rows = ["text", {"x": 1.5}, list(range(40))]
-    (original,), _ = records.dump(rows)
+    (original,), _ = pickled.dump(rows)
     buffer = damaged(original, damage)
     if buffer == original:
-        assert records.load([buffer]) == rows
+        assert pickled.load([buffer]) == rows
     else:
         with refused("damaged"):
-            records.load([buffer])
+            pickled.load([buffer])
 
 
 @pytest.mark.ranks(2)
@@ -230,7 +235,7 @@ def test_loaders_and_means_that_look_alike_are_not_mixed():
     means = [Mean(loaders[0]), Mean(loaders[0])]
     for _ in loaders[0]:
         means[0].add(1, 1), means[1].add(100, 1)
-    with refused("Mean 1.*Mean 2"):
+    with refused("Mean number 1.*Mean number 2"):
         means[rank()].compute()
 
 
@@ -243,3 +248,23 @@ def test_a_rank_without_the_memory_for_the_result_tells_the_others():
     with refused("rank 1: .*MemoryError"):
         gather(data)
     assert gather(rank()) == [0, 1]
+
+
+def test_errors_can_be_told_apart_by_class():
+    def body():
+        for bad in (lambda: gather(1, dst=9), lambda: gather(1, timeout=-rank() or None)):
+            with pytest.raises(gatherlib.ArgumentError) as caught:
+                bad()
+            assert isinstance(caught.value, ValueError) and isinstance(caught.value, GatherError)
+        for differing in (
+            lambda: gather({rank(): 1}),
+            lambda: gather(1, dst=rank()),
+            lambda: list(numbers(3 + rank(), 1)),
+        ):
+            with pytest.raises(gatherlib.RankMismatchError):
+                differing()
+        time.sleep(600 * rank())
+        with pytest.raises(gatherlib.RankLostError):
+            gather(1, timeout=0.2)
+
+    run_on_ranks(2, body, limit=20, silent=[1])

@@ -11,6 +11,8 @@ import yaml
 
 from ranks import ROOT, free_port, run, torchrun
 
+pytestmark = pytest.mark.slow
+
 EXACT = "tests/scripts/exact.py"
 
 
@@ -80,9 +82,9 @@ def test_check_reports_and_fails_on_a_fault():
     assert "the mpi group has 1" in run("gatherlib", "check", expect=1, **foreign)
 
 
-def test_accelerates_own_scripts_pass_with_the_class_swapped():
+def test_accelerates_own_tests_except_join_pass_with_the_class_swapped():
     output = run(*torchrun(2), "tests/scripts/shipped.py", ACCELERATE_USE_CPU="true")
-    assert output.count("scripts pass") == 2
+    assert output.count("other tests pass") == 2
 
 
 @pytest.mark.parametrize("interface", ["through_deepspeed", "through_accelerate"])

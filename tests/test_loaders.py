@@ -1,6 +1,7 @@
 """Any loader gives the rows of one process."""
 
 import collections
+import copy
 import dataclasses
 import itertools
 import logging
@@ -10,12 +11,12 @@ import threading
 import warnings
 
 import datasets
-import numpy as np
 import pandas
 import pytest
 import torch
 import torch.distributed as dist
 from datasets.distributed import split_dataset_by_node
+from torch.utils import _pytree as pytree
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -26,72 +27,11 @@ from torch.utils.data import (
 
 import gatherlib
 from gatherlib import gather_for_metrics, prepare
-from gatherlib.loading import indexed
+from gatherlib.loading.sources import indexed
 
+from loaders import LOADERS, refilling
 from ranks import everyones, rank, refused
-from samples import Drawn, Growing, SizedStream, Stream, collected, flat, gathered, numbers
-
-
-def refilled_batches():
-    batch = []
-    for index in range(7):
-        batch[:] = [index, index]
-        yield batch
-
-
-def refilling(buffer):
-    for start in range(0, 14, 2):
-        buffer[:] = (
-            torch.arange(start, start + 2) if torch.is_tensor(buffer) else [start, start + 1]
-        )
-        yield buffer
-
-
-class Refilling(Stream):
-    def __iter__(self):
-        return refilling(torch.zeros(2))
-
-
-class EveryOther(DataLoader):
-    def __iter__(self):
-        return itertools.islice(super().__iter__(), 0, None, 2)
-
-
-LOADERS = {
-    "remainder": lambda: DataLoader(range(11), batch_size=4),
-    "empty": lambda: DataLoader(range(0), batch_size=4),
-    "one sample": lambda: DataLoader(range(1), batch_size=4),
-    "subset": lambda: DataLoader(range(100), batch_size=4, sampler=range(0, 30, 3)),
-    "no length": lambda: DataLoader(range(9), batch_size=2, sampler=Drawn(lambda: range(9))),
-    "no batch size": lambda: DataLoader(range(6), batch_sampler=[[0, 1, 2], [3], [4, 5]]),
-    "refilled list": lambda: DataLoader(range(7), batch_sampler=Drawn(refilled_batches)),
-    "refilled array": lambda: DataLoader(
-        range(14), batch_sampler=Drawn(lambda: refilling(np.zeros(2, int)))
-    ),
-    "refilled batch": lambda: DataLoader(Refilling(None), batch_size=None),
-    "drop_last": lambda: DataLoader(range(11), batch_size=2, drop_last=True),
-    "inner drop_last": lambda: DataLoader(
-        range(99), batch_sampler=BatchSampler(range(10), 4, True)
-    ),
-    "batch sampler as sampler": lambda: DataLoader(
-        torch.arange(11), batch_size=None, sampler=BatchSampler(range(11), 3, False)
-    ),
-    "ready batches": lambda: DataLoader(torch.arange(11).split(3), batch_size=None),
-    "repeats": lambda: DataLoader(range(4), batch_size=2, sampler=[0, 0, 1, 3, 0]),
-    "text keys": lambda: DataLoader({"a": 1, "b": 2, "c": 3}, batch_size=2, sampler="cabbc"),
-    "workers": lambda: DataLoader(range(27), batch_size=2, num_workers=2),
-    "persistent": lambda: DataLoader(
-        range(9), batch_size=2, num_workers=1, persistent_workers=True
-    ),
-    "stream": lambda: DataLoader(Stream(range(13)), batch_size=4),
-    "empty stream": lambda: DataLoader(Stream([]), batch_size=4),
-    "sized stream": lambda: DataLoader(SizedStream(range(13)), batch_size=2, drop_last=True),
-    "stream of strings": lambda: DataLoader(Stream("abcdefghi"), batch_size=2),
-    "stream with workers": lambda: DataLoader(Stream(range(15)), batch_size=3, num_workers=2),
-    "stream of batches": lambda: DataLoader(Stream(torch.arange(11).split(3)), batch_size=None),
-    "own __iter__": lambda: EveryOther(range(19), batch_size=2),
-    "list of batches": lambda: list(torch.arange(11).split(3)),
-}
+from samples import Drawn, Growing, Mapped, SizedStream, Stream, collected, flat, gathered, numbers
 
 
 @pytest.mark.ranks(1, 3)
@@ -458,3 +398,40 @@ def test_the_length_of_sharded_data_follows_the_epoch():
     loader = prepare(DataLoader(range(9), sampler=Growing()), sharded=True)
     loader.set_epoch(2)
     assert len(loader) == len(list(loader)) == 7
+
+
+def skipping_errors(loader):
+    batches = iter(loader)
+    while True:
+        try:
+            yield next(batches)
+        except ZeroDivisionError:
+            continue
+        except StopIteration:
+            return
+
+
+@pytest.mark.ranks(1, 3)
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("bad", [0, 5, 12])
+def test_the_iterator_goes_on_after_a_sample_that_raised(bad, workers):
+    original = DataLoader(Mapped(range(13), lambda i: i + 0 // (i - bad)), 2, num_workers=workers)
+    loader = prepare(original)
+    results = gatherlib.Collector(loader)
+    for batch in skipping_errors(loader):
+        results.add(batch)
+    assert results.gather().tolist() == flat(skipping_errors(original))
+
+
+def test_a_stream_that_raised_does_not_just_end():
+    with refused("cannot go on after ZeroDivisionError"):
+        list(skipping_errors(prepare([6 // (3 - i)] for i in range(9))))
+
+
+def test_a_step_is_left_whole_by_code_that_walks_through_a_batch():
+    loader = numbers(3, 2)
+    for batch in loader:
+        moved = pytree.tree_map(lambda x: x, (batch, loader.step))
+        assert moved[1] is copy.deepcopy(loader.step) is loader.step
+        assert not isinstance(loader.step, tuple) and not dataclasses.is_dataclass(loader.step)
+    assert repr(loader.step) == "Step(number=1, place=1, rows=1, size=1, filler=False, last=True)"

@@ -16,6 +16,8 @@ from gatherlib.planning import plan_dataset
 from ranks import refused, run
 from samples import corpus
 
+pytestmark = pytest.mark.slow
+
 GPT2 = "distilbert/distilgpt2"
 TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{{ eos_token }}{% endfor %}"
 

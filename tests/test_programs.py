@@ -8,6 +8,8 @@ import pytest
 
 from ranks import ROOT, run, torchrun
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_main_job():
     output = run(*torchrun(2), "launch/digits.py")

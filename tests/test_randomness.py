@@ -5,66 +5,13 @@ import random
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, WeightedRandomSampler
+from torch.utils.data import DataLoader, Dataset
 
 from gatherlib import prepare
 
+from loaders import SHUFFLED
 from ranks import everyones, rank, seed_all
-from samples import SHUFFLES, Drawn, flat, gathered
-
-
-class ShuffledStream(IterableDataset):
-    def __iter__(self):
-        items = list(range(11))
-        while items:
-            yield items.pop(random.randrange(len(items)))
-
-
-class OwnGenerators:
-    def __init__(self, seed):
-        self.new, self.old = np.random.default_rng(seed), np.random.RandomState(seed)
-        self.python = random.Random(seed)
-
-    def __iter__(self):
-        return iter(self.python.sample(list(self.old.permutation(self.new.permutation(11))), 11))
-
-
-class Buckets:
-    """Batches of random sizes, which have to be drawn to be counted."""
-
-    def __iter__(self):
-        return (batch.tolist() for batch in torch.randperm(11).split(random.randint(1, 4)))
-
-    def __len__(self):
-        return sum(1 for _ in self)
-
-
-def eager_batches():
-    return [batch.tolist() for batch in torch.randperm(11).split(2)]
-
-
-LOADERS = {
-    **{
-        name: lambda seed, draw=draw: DataLoader(range(11), 2, sampler=Drawn(lambda: draw(11)))
-        for name, draw in SHUFFLES.items()
-    },
-    "shuffle": lambda seed: DataLoader(range(11), 2, shuffle=True),
-    "generator": lambda seed: DataLoader(
-        range(11), 2, shuffle=True, generator=torch.Generator().manual_seed(seed)
-    ),
-    "weighted": lambda seed: DataLoader(range(11), 2, sampler=WeightedRandomSampler([1] * 11, 15)),
-    "own generators": lambda seed: DataLoader(range(11), 2, sampler=OwnGenerators(seed)),
-    "buckets": lambda seed: DataLoader(range(11), batch_sampler=Buckets()),
-    "eager": lambda seed: DataLoader(range(11), batch_sampler=Drawn(eager_batches)),
-    "eager, workers": lambda seed: DataLoader(
-        range(11), batch_sampler=Drawn(eager_batches), num_workers=1
-    ),
-    "persistent": lambda seed: DataLoader(
-        range(11), 2, shuffle=True, num_workers=1, persistent_workers=True
-    ),
-    "stream": lambda seed: DataLoader(ShuffledStream(), 2),
-    "stream, workers": lambda seed: DataLoader(ShuffledStream(), 2, num_workers=2),
-}
+from samples import flat, gathered
 
 
 def draws():
@@ -72,13 +19,13 @@ def draws():
 
 
 @pytest.mark.ranks(1, 3)
-@pytest.mark.parametrize("name", LOADERS)
+@pytest.mark.parametrize("name", SHUFFLED)
 def test_each_pass_has_the_order_of_one_process_with_rank_zeros_seed(name):
-    loader = prepare(LOADERS[name](rank()))
+    loader = prepare(SHUFFLED[name](rank()))
     _ = loader.remainder  # Looking ahead must not use up a draw.
     got = [gathered(loader) for _ in range(3)]
     seed_all(0)
-    alone = LOADERS[name](0)
+    alone = SHUFFLED[name](0)
     assert got == [flat(alone) for _ in range(3)]
     assert got[0] != got[1] != got[2]
 
@@ -87,10 +34,10 @@ def test_each_pass_has_the_order_of_one_process_with_rank_zeros_seed(name):
 @pytest.mark.parametrize("name", ["shuffle", "numpy", "lazy", "stream"])
 def test_ranks_seeded_alike_stay_alike_and_others_stay_apart(name):
     seed_all([0, 0, 1][rank()])
-    list(prepare(LOADERS[name](0)))
+    list(prepare(SHUFFLED[name](0)))
     first, second, third = everyones(draws())
     seed_all(0)
-    list(LOADERS[name](0))
+    list(SHUFFLED[name](0))
     assert first == second == draws()
     seed_all(1)
     assert third[1:] == draws()[1:]

@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader
 
 from gatherlib import Collector, Mean, Results, Rows, gather_for_metrics, prepare
 from gatherlib.payload import packing
-from gatherlib.storage import pieces, writer
+from gatherlib.storage import batch_files, writer
 
 from ranks import ROOT, everyones, rank, refused, run, run_on_ranks, seed_all, torchrun
 from samples import Stream, assert_same, collected, flat, numbers
@@ -101,6 +101,7 @@ def test_pieces_of_a_collector_in_memory(monkeypatch):
     assert [piece.tolist() for piece in results.pieces()] == [[0, 1, 2, 3], [4, 5, 6, 7, 8]]
 
 
+@pytest.mark.slow
 def test_a_script_that_ends_without_a_gather_leaves_a_whole_folder(tmp_path):
     script = (
         "import sys, gatherlib; loader = gatherlib.prepare([[1, 2], [3]]);"
@@ -202,7 +203,7 @@ def test_sharded_data_and_folders_that_are_not_shared_resume_too(tmp_path):
 )
 def test_a_folder_of_another_evaluation_is_refused_untouched(changes, message, tmp_path):
     run_on_ranks(2, lambda: interrupted(tmp_path, LOADERS["plain"]()))
-    (tmp_path / f"{pieces.UNFINISHED}1").touch()
+    (tmp_path / f"{batch_files.UNFINISHED}1").touch()
     before = contents(tmp_path)
 
     def job():
@@ -219,7 +220,7 @@ def test_a_folder_that_another_job_writes_to_is_refused(tmp_path):
 
     def second_job(in_new_process):
         if in_new_process:
-            sys.modules["gatherlib.storage.shelf"]._open_here.clear()
+            sys.modules["gatherlib.storage.store"]._open_here.clear()
         with refused("Another job is writing"):
             evaluate(tmp_path, DataLoader(range(5), 2))
 
@@ -228,13 +229,13 @@ def test_a_folder_that_another_job_writes_to_is_refused(tmp_path):
     for batch in loader:
         first.add(batch)
     first.finish()
-    run_on_ranks(2, lambda: evaluate(tmp_path, DataLoader(range(5), 2)))
+    assert run_on_ranks(2, lambda: evaluate(tmp_path, DataLoader(range(5), 2))[1]) == {0: [], 1: []}
 
 
 @pytest.mark.parametrize("damage", [lambda b: b[:-9], lambda b: b[:300] + b"?" + b[301:], bytes])
 def test_a_damaged_piece_is_reported_and_recomputed(damage, tmp_path, caplog):
     run_on_ranks(2, lambda: evaluate(tmp_path, LOADERS["plain"]())[0].finish())
-    file = pieces.pieces_in(tmp_path)[1]
+    file = batch_files.files_in(tmp_path)[1]
     file.write_bytes(b"" if damage is bytes else damage(file.read_bytes()))
     with refused("is damaged"):
         Results(tmp_path)
@@ -265,12 +266,13 @@ def test_finished_work_reaches_the_disk_while_the_loop_is_busy(tmp_path):
     results = Collector(loader, folder=tmp_path)
     results.add(next(batches := iter(loader)))
     deadline = time.monotonic() + 30
-    while not pieces.pieces_in(tmp_path) and time.monotonic() < deadline:
+    while not batch_files.files_in(tmp_path) and time.monotonic() < deadline:
         time.sleep(0.05)
     assert Results(tmp_path, partial=True).read().tolist() == [0] and writer._DELAY_SECONDS <= 1
     assert len(list(batches)) == 2
 
 
+@pytest.mark.slow
 def test_kills_at_a_hundred_random_moments(tmp_path, monkeypatch):
     monkeypatch.setattr(writer, "_DELAY_SECONDS", 0.003)
     original, dice, kills = DataLoader(range(150), 2, shuffle=True), random.Random(0), 0
@@ -299,12 +301,13 @@ def test_kills_at_a_hundred_random_moments(tmp_path, monkeypatch):
             settings = folder, dice.uniform(0, 0.08), dice.random() < 0.5
             with pytest.raises(pytest.fail.Exception, match="died"):
                 run_on_ranks(dice.randint(1, 3), lambda s=settings: job(*s))
-            kills += bool(pieces.pieces_in(folder))
+            kills += bool(batch_files.files_in(folder))
         run_on_ranks(2, lambda f=folder: job(f, None, False))
-        assert not list(folder.glob(f"{pieces.UNFINISHED}*"))
+        assert not list(folder.glob(f"{batch_files.UNFINISHED}*"))
     assert kills > 10, "the kills should fall among the writes"
 
 
+@pytest.mark.slow
 def test_torchrun_restarts(tmp_path):
     command = [*torchrun(2), "--max-restarts", 2, "tests/scripts/resumable.py", tmp_path]
     assert run(*command, timeout=200).count("resumed twice") == 2
@@ -323,18 +326,18 @@ def test_a_folder_of_format_1_opens_and_resumes(tmp_path):
 
 def test_files_never_choose_code_to_run(tmp_path):
     evaluate(tmp_path, DataLoader(range(1)), data=lambda ids: {"x": ["a"]})[0].finish()
-    (file,) = pieces.pieces_in(tmp_path)
-    (part,) = pieces.Reader().load(pieces.entries_of(file))
+    (file,) = batch_files.files_in(tmp_path)
+    (part,) = batch_files.Reader().load(batch_files.entries_of(file))
     (root, container), (path, field) = part.layout
 
     def rewrite(*layout):
-        for old in pieces.pieces_in(tmp_path):
+        for old in batch_files.files_in(tmp_path):
             old.unlink()
-        pieces.write(tmp_path, [(part._replace(layout=layout), 0)])
+        batch_files.write(tmp_path, [(part._replace(layout=layout), 0)])
 
     rewrite((root, container._replace(dtype="builtins:print")), (path, field))
     assert Results(tmp_path).read() == {"x": ["a"]}
-    rewrite((root, container), (path, field._replace(kind="list")))
+    rewrite((root, container), (path, field._replace(encoding="list")))
     with refused("which is not read"):
         Results(tmp_path)
     (tmp_path / "gatherlib.json").write_text('{"format": 2}')
@@ -355,11 +358,11 @@ def test_arguments_that_make_no_sense(tmp_path):
 
 @pytest.mark.ranks(2)
 def test_a_recomputed_piece_is_not_taken_for_its_damaged_copy(tmp_path, monkeypatch):
-    monkeypatch.setattr(writer, "_PIECE_BYTES", 1)
+    monkeypatch.setattr(writer, "_FILE_BYTES", 1)
     evaluate(tmp_path, DataLoader(range(4)))[0].finish()
     everyones("finished")
     if rank() == 0:
-        pieces.pieces_in(tmp_path)[1].write_bytes(b"torn")
+        batch_files.files_in(tmp_path)[1].write_bytes(b"torn")
     everyones("damaged")
     evaluate(tmp_path, DataLoader(range(4)))[0].finish()
     assert Results(tmp_path).read()["id"].tolist() == [0, 1, 2, 3]

@@ -16,9 +16,9 @@ from gatherlib.integrations.transformers import (
     Trainer,
 )
 
+from loaders import Packed, Passing
 from ranks import refused
 from samples import Stream
-from test_accumulate import Packed, Passing
 
 pytestmark = pytest.mark.ranks(1, 2)
 

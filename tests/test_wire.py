@@ -2,6 +2,7 @@
 
 import pickle
 import time
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import gatherlib
-from gatherlib import Collector, Mean, Rows, gather, gather_for_metrics
+from gatherlib import Collector, Mean, Rows, gather, gather_for_metrics, settings
 
 from ranks import counting_collectives, rank, refused
 from samples import assert_same, collected, numbers
@@ -83,12 +84,42 @@ def test_sizes_that_jump_between_calls_and_ranks(dst, ranks):
         assert np.array_equal(got[2], np.concatenate(frozen))
 
 
+def watch_sends():
+    """From now on, the list holds the size of each block that this rank sends point to point."""
+    world, sizes = gatherlib.init(), []
+    transfer = world.transfer
+
+    def watched(sends, *others):
+        sizes.extend(len(block) for _, block in sends)
+        transfer(sends, *others)
+
+    world.transfer = watched
+    return sizes
+
+
+@pytest.mark.ranks(2)
+def test_the_staging_limit_bounds_each_message(monkeypatch):
+    monkeypatch.setenv("GATHERLIB_STAGING_BYTES", "40000")
+    settings.staging_bytes.cache_clear()
+    sent = watch_sends()
+    assert collected(numbers(200, 1), lambda b: b.repeat(100)).equal(
+        torch.arange(200).repeat_interleave(100)
+    )
+    assert sum(sent) == 80_000 and max(sent) <= 20_000
+    monkeypatch.setenv("GATHERLIB_STAGING_BYTES", str(40000 + rank()))
+    settings.staging_bytes.cache_clear()
+    with refused("different options.*STAGING_BYTES=40000.*40001"):
+        gather(1)
+
+
 @pytest.mark.ranks(3)
 def test_many_small_batches_travel_in_bundles():
     def rows(batch):
         return batch[:, None].expand(-1, 2000), Rows(batch)
 
+    sent = watch_sends()
     dense, singles = collected(numbers(2000, 3), rows)
+    assert 2 <= len(sent) <= 14, "222 batches, 10.7 MB, go to each of two peers"
     assert dense.equal(torch.arange(2000)[:, None].expand(-1, 2000))
     assert_same(singles, list(torch.arange(2000)))
 
@@ -128,16 +159,22 @@ def test_large_ragged_rows_are_spread_in_place(convert):
     def rows(own):
         return torch.arange(3000 * (900 + own)).view(3000, -1)
 
-    got = torch.as_tensor(gather(convert(rows(rank())), pad_value=-1))
+    data = convert(rows(rank()))
+    tracemalloc.start()  # It sees NumPy's memory, which holds the result and any scratch space.
+    got = torch.as_tensor(gather(data, pad_value=-1))
+    assert got.nbytes <= tracemalloc.get_traced_memory()[1] < 1.25 * got.nbytes
     assert got.equal(torch.cat([torch.nn.functional.pad(rows(0), (0, 1), value=-1), rows(1)]))
 
 
 @pytest.mark.ranks(6)
 def test_one_ranks_large_data_is_relayed_to_all(ranks):
+    sent = watch_sends()
     for sender in (0, 4):
+        sent.clear()
         data = Rows(torch.arange(900_000).split(7000)) if rank() == sender else ["small"]
         got = [row for row in gather(data) if isinstance(row, torch.Tensor)]
         assert torch.cat(got).equal(torch.arange(900_000))
+        assert sum(sent) < 2.1 * 8 * 900_000, "sent directly, it would be five copies"
 
 
 class Counting(gatherlib.Group):

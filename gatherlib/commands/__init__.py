@@ -1,4 +1,4 @@
-"""The `gatherlib` program. Each command imports what it needs only when it runs."""
+"""The `gatherlib` program: `check` and `plan`. Each imports what it needs only when it runs."""
 
 import argparse
 import sys

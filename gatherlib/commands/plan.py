@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
-from gatherlib.errors import GatherError
+from gatherlib.errors import ArgumentError
 from gatherlib.planning import plan_dataset, plan_samples
 from gatherlib.planning.packing import PACKINGS
 
@@ -73,7 +73,7 @@ def run(options: argparse.Namespace) -> None:
 
 def _from_samples(options: argparse.Namespace) -> dict[str, int]:
     if options.packing != "none":
-        raise GatherError("--samples counts sequences after packing. Leave --packing out.")
+        raise ArgumentError("--samples counts sequences after packing. Leave --packing out.")
     names = ("batch_size", "drop_last", "epochs", "tail")
     shared = {name: getattr(options, name) for name in names}
     plan = plan_samples(
@@ -84,7 +84,7 @@ def _from_samples(options: argparse.Namespace) -> dict[str, int]:
 
 def _from_dataset(options: argparse.Namespace) -> dict[str, int]:
     if options.tokenizer is None or options.seq_length is None:
-        raise GatherError("--dataset needs --tokenizer and --seq-length.")
+        raise ArgumentError("--dataset needs --tokenizer and --seq-length.")
     ours = ("run", "json", "samples", "local_rank")
     arguments = {name: value for name, value in vars(options).items() if name not in ours}
     arguments["formatter"] = options.formatter and _load_function(options.formatter)
@@ -99,7 +99,7 @@ def _load_function(name: str) -> Callable[[Any], Any]:
             runpy.run_path(place)[function] if place.endswith(".py") else pkgutil.resolve_name(name)
         )
     except (AttributeError, ImportError, KeyError, OSError, ValueError) as error:
-        raise GatherError(
+        raise ArgumentError(
             f"--formatter {name} was not found ({error!r}). "
             "Write FILE.py:FUNCTION or MODULE:FUNCTION."
         ) from error

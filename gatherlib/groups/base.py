@@ -26,7 +26,7 @@ def as_tensor(block: Block) -> torch.Tensor:
 
 
 @dataclass
-class Memory:
+class GroupState:
     """What a group's ranks all remember of earlier calls, and so need not agree on again."""
 
     frame_sizes: deque[int] = field(default_factory=lambda: deque([0], maxlen=32))
@@ -34,9 +34,10 @@ class Memory:
     """The classes that have been rebuilt without a fault, each with the `dst` of that call."""
     exchanges: int = 0
     passes: int = 0
-    loaders: int = 0
-    """Those prepared since the latest exchange."""
+    new_loaders: int = 0
+    """The loaders prepared since the latest exchange. With `exchanges`, it names a loader."""
     failure: str | None = None
+    """Why the group can no longer be used."""
 
 
 class Group(ABC):
@@ -52,7 +53,7 @@ class Group(ABC):
     def __init__(self, rank: int, size: int) -> None:
         self.rank = rank
         self.size = size
-        self.memory = Memory()
+        self.state = GroupState()
 
     @property
     def device(self) -> torch.device:
@@ -79,7 +80,7 @@ class Group(ABC):
         """All ranks call this before any of them transfers tensors."""
 
 
-class Alone(Group):
+class SingleProcess(Group):
     """A world of one."""
 
     backend = "none"

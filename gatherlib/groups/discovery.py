@@ -13,9 +13,9 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from gatherlib import settings
-from gatherlib.errors import GatherError, not_a_member
+from gatherlib.errors import ArgumentError, GatherError, RankLostError, not_a_member
 from gatherlib.groups import mesh, restarts
-from gatherlib.groups.base import Alone, Group
+from gatherlib.groups.base import Group, SingleProcess
 from gatherlib.groups.launchers import Launch, current_launch, local_size, meeting_point
 from gatherlib.groups.torch_group import TorchGroup, backends_of
 
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 GroupLike: TypeAlias = Union[Group, dist.ProcessGroup, DeviceMesh, "MPI.Comm", None]
 Backend: TypeAlias = Literal["gloo", "nccl", "mpi"]
 
-_ALONE = Alone()
+_SINGLE_PROCESS = SingleProcess()
 _GLOO_TIMEOUT = 1800
 
 # One Group for each: a Group remembers things that all of its ranks must share.
@@ -50,7 +50,7 @@ def init(backend: Backend | None = None, *, timeout: float | None = None) -> Gro
     (0, 1)
     """
     if backend not in (None, "gloo", "nccl", "mpi"):
-        raise GatherError(f"`backend` must be 'gloo', 'nccl' or 'mpi', not {backend!r}.")
+        raise ArgumentError(f"`backend` must be 'gloo', 'nccl' or 'mpi', not {backend!r}.")
     launch = current_launch()
     _select_gpu(launch)
     if backend == "mpi":
@@ -76,7 +76,7 @@ def as_group(group: GroupLike) -> Group:
         return mpi_group.adopt(group)
     if group == dist.GroupMember.NON_GROUP_MEMBER:
         raise not_a_member()
-    raise GatherError(
+    raise ArgumentError(
         "`group` must be a ProcessGroup, a DeviceMesh, an mpi4py communicator or the result of "
         f"`init()`, not {group!r}."
     )
@@ -88,7 +88,7 @@ def _world() -> Group:
     if dist.is_initialized():
         return _checked(as_group(dist.group.WORLD))
     launch = current_launch()
-    return init() if launch and launch.size > 1 else _ALONE
+    return init() if launch and launch.size > 1 else _SINGLE_PROCESS
 
 
 def _checked(world: Group) -> Group:
@@ -132,7 +132,7 @@ def _join(launch: Launch, backend: Backend | None, timeout: float | None) -> Non
             store = restarts.fresh_store(launch.rank, launch.size, patience)
         dist.init_process_group(backend or default, None, limit, launch.size, launch.rank, store)
     except (RuntimeError, ValueError) as error:
-        raise GatherError(
+        raise RankLostError(
             f"Rank {launch.rank} of {launch.size} could not join the job at {':'.join(place)}. "
             f"Check that every rank has started, and can reach it. ({error})"
         ) from error
@@ -175,7 +175,7 @@ def _from_mesh(device_mesh: DeviceMesh) -> Group:
     # By identity: a mesh that equals an earlier one may be of a new process group.
     if id(device_mesh) not in _meshes:
         data, model = mesh.split(device_mesh)
-        group = _meshes[id(device_mesh)] = copy.copy(as_group(data) if data else _ALONE)
+        group = _meshes[id(device_mesh)] = copy.copy(as_group(data) if data else _SINGLE_PROCESS)
         group.peers = as_group(model) if model else None
         finalize(device_mesh, _meshes.pop, id(device_mesh))
     return _meshes[id(device_mesh)]

@@ -31,6 +31,7 @@ class GlooLink:
         work = dist.all_to_all_single(into, copies, group=self._process_group(), async_op=True)
         # If Gloo's thread drops the last reference to a tensor while Python is shutting down,
         # the process aborts. So we hold the latest collective.
+        # https://github.com/pytorch/pytorch/pull/179291
         self._last_collective = work
 
         def awaited() -> Iterator[int]:
@@ -44,6 +45,7 @@ class GlooLink:
         limit = () if timeout is None else (timedelta(seconds=timeout),)
 
         # Gloo's sends cannot be polled: a wait that times out closes the connections.
+        # https://github.com/pytorch/gloo/pull/324
         def finished() -> bool:
             works: list[tuple[int, Any]] = []
             try:

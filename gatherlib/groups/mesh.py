@@ -6,7 +6,7 @@ from math import prod
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from gatherlib.errors import GatherError, not_a_member
+from gatherlib.errors import ArgumentError, not_a_member
 
 DATA_DIMENSIONS = (
     *("dp", "dp_replicate", "dp_shard", "ddp", "fsdp"),
@@ -25,7 +25,7 @@ def split(mesh: DeviceMesh) -> tuple[dist.ProcessGroup | None, dist.ProcessGroup
         raise not_a_member()
     names = [name.lower() for name in mesh.mesh_dim_names or ()]
     if unknown := [name for name in names or ["unnamed"] if name not in _KNOWN]:
-        raise GatherError(
+        raise ArgumentError(
             f"It is not known whether the mesh's dimension {unknown[0]!r} splits the data. Name "
             f"the dimensions with `mesh_dim_names=`: {', '.join(DATA_DIMENSIONS)} split it, and "
             f"{', '.join(MODEL_DIMENSIONS)} do not. To keep your mesh as it is, pass a second one: "

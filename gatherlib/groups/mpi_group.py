@@ -8,7 +8,7 @@ from typing import Any
 
 from mpi4py import MPI
 
-from gatherlib.errors import GatherError, not_a_member
+from gatherlib.errors import ArgumentError, not_a_member
 from gatherlib.groups import waiting
 from gatherlib.groups.base import Buffer, Group, Transfers
 
@@ -27,7 +27,7 @@ def adopt(communicator: Any) -> Group:
     if not communicator:
         raise not_a_member()
     if communicator.Is_inter():
-        raise GatherError("`group` is an intercommunicator. Pass `group.Merge()` instead.")
+        raise ArgumentError("`group` is an intercommunicator. Pass `group.Merge()` instead.")
     if communicator.Get_attr(_KEY) is None:
         communicator.Set_attr(_KEY, MpiGroup(communicator))
     group: Group = communicator.Get_attr(_KEY)
@@ -130,7 +130,7 @@ def _leave() -> None:
         return
     for group in _groups:
         group._tell(is_leaving=True)
-    has_failed = any(group.memory.failure for group in _groups)
+    has_failed = any(group.state.failure for group in _groups)
     deadline = time.monotonic() + _GOODBYE_SECONDS
     while time.monotonic() < deadline:
         for group in _groups:

@@ -1,6 +1,7 @@
 """A clean part of the store for each attempt under `torchrun --max-restarts`.
 
-The store outlives a restart, and Gloo would dial the addresses that dead ranks left in it.
+The store outlives a restart, and Gloo would dial the addresses that dead ranks left in it:
+https://github.com/pytorch/pytorch/issues/135712
 """
 
 import time

@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Iterable
 
-from gatherlib.errors import GatherError, name_ranks
+from gatherlib.errors import RankLostError, name_ranks
 from gatherlib.groups.base import Group
 
 LOG_EVERY_SECONDS = 60.0
@@ -21,8 +21,8 @@ class Lost(Exception):
 
 
 def check_usable(group: Group) -> None:
-    if group.memory.failure:
-        raise GatherError(f"This group failed earlier, and cannot be used. {group.memory.failure}")
+    if group.state.failure:
+        raise RankLostError(f"This group failed earlier, and cannot be used. {group.state.failure}")
 
 
 def wait(
@@ -49,7 +49,7 @@ def wait(
                     "Every rank must make this call. If they are only slow, raise `timeout=` or "
                     "GATHERLIB_TIMEOUT."
                 )
-                raise GatherError(failure)
+                raise RankLostError(failure)
             if now - logged >= LOG_EVERY_SECONDS:
                 logged = now
                 _log.warning("Rank %d has waited %.0f s for %s.", group.rank, now - started, whom())
@@ -63,8 +63,8 @@ def wait(
                 f"the group's timeout: see its log. ({error})"
             )
         # The operation is still under way, so any later one would be out of step.
-        group.memory.failure = failure
+        group.state.failure = failure
         give_up()
         if isinstance(error, Lost):
-            raise GatherError(failure) from error.__cause__
+            raise RankLostError(failure) from error.__cause__
         raise

@@ -1,1 +1,4 @@
-"""Thin layers between gatherlib and other libraries. Each needs the extra of its name."""
+"""Everything that knows another library: `accelerate`, `deepspeed` and `transformers`.
+
+`micro_batch` serves the first two.
+"""

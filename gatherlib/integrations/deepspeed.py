@@ -71,7 +71,7 @@ def initialize(
 def _data_parallel_ranks(engine: Any) -> GroupLike:
     mesh: GroupLike = engine.mesh_device
     if mesh is None and (engine.dp_world_size != dist.get_world_size() or engine.autotp_size() > 1):
-        raise gatherlib.GatherError(
+        raise gatherlib.ArgumentError(
             "The engine is model-parallel, so some ranks must get the same batches. Pass a "
             "DeviceMesh of its layout as `group=`."
         )

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from gatherlib import engine
-from gatherlib.errors import GatherError
+from gatherlib.errors import ArgumentError
+from gatherlib.exchange import engine
 from gatherlib.groups import as_group
-from gatherlib.loading import samplers
+from gatherlib.loading.sources import samplers
 
 KEY = "train_micro_batch_size_per_gpu"
 _BATCHES_SEEN = 1000
@@ -28,7 +28,7 @@ def _own_size(loader: Any) -> int:
     if isinstance(size := getattr(sampler, "batch_size", None), int):
         return size
     if loader.batch_sampler is None or isinstance(sampler, Iterator):
-        raise GatherError(
+        raise ArgumentError(
             f'{KEY} is "auto", but the loader has neither a batch size nor a batch sampler that '
             "can be read twice. Set it to a number in the DeepSpeed configuration."
         )

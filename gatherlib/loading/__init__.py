@@ -1,1 +1,5 @@
-"""Deals a loader's batches across the ranks, and records what each rank got."""
+"""Deals a loader's batches across the ranks.
+
+`prepare` returns a `loader`. For each pass, `start` has one of the `strategies` deal the batches of
+one of the `sources`, and `reader` hands them out. `resume` takes up a pass that was interrupted.
+"""

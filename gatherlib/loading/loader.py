@@ -1,79 +1,121 @@
 """The loader that `prepare` returns."""
 
 import logging
-from collections.abc import Generator, Iterable, Iterator
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from gatherlib.errors import GatherError
+from gatherlib.attribution.loops import LoaderLog
+from gatherlib.errors import ArgumentError, GatherError
 from gatherlib.groups import Group
-from gatherlib.loading import loops
-from gatherlib.loading.dealer import Dealer
-from gatherlib.loading.dealing import steps_for
-from gatherlib.loading.options import Options, Replay
-from gatherlib.loading.source import Loaded
-from gatherlib.loading.steps import Pass, Step
+from gatherlib.loading import start
+from gatherlib.loading.reader import LoopIterator, PassReader
+from gatherlib.loading.resume import Resume
+from gatherlib.loading.sources import samplers
+from gatherlib.loading.sources.base import Source
+from gatherlib.loading.sources.indexed import IndexedSource
+from gatherlib.loading.sources.streamed import StreamedSource
+from gatherlib.loading.strategies.balanced import Balanced
+from gatherlib.loading.strategies.base import Strategy
+from gatherlib.loading.strategies.round_robin import RoundRobin
+from gatherlib.loading.strategies.sharded import Sharded
+from gatherlib.passes.record import Pass
+from gatherlib.passes.step import Step
+from gatherlib.passes.turns import deal
 
 T = TypeVar("T")
 
 _log = logging.getLogger("gatherlib")
 
 
+def source_for(loader: Any, group: Group, even_batches: bool) -> Source:
+    cls = IndexedSource if samplers.is_indexed(loader) else StreamedSource
+    return cls(loader, group, even_batches)
+
+
+@dataclass(frozen=True)
+class Options:
+    """Those of `prepare`, then two for integrations."""
+
+    even_batches: bool = False
+    even_steps: bool = True
+    sharded: bool = False
+    balance: bool = False
+    make_source: Callable[[Any, Group, bool], Source] = source_for
+    skip_steps: int = 0
+
+
 class PreparedLoader(Generic[T]):
     """This rank's share of a loader. Other attributes, such as `dataset`, are the original's."""
 
     def __init__(self, loader: Iterable[T], group: Group, options: Options) -> None:
-        self.original, self.group, self.options = loader, group, options
-        self.dealer = Dealer(loader, group, options)
-        self.even_batches, self.sharded = self.dealer.even_batches, self.dealer.sharded
+        self.original, self.group, self.options, self.log = loader, group, options, LoaderLog()
+        # Counted since the latest exchange, so that one rank's extra loader does no lasting harm.
+        state = group.state
+        state.new_loaders += 1
+        self._name = f"loader {state.new_loaders} of those prepared after call {state.exchanges}"
+        source = options.make_source(loader, group, options.even_batches)
+        # A DistributedSampler's parts hold padding. Undoing its split is what removes that.
+        self.sharded = options.sharded and not source.splitters
+        self.even_batches = source.pads_batches
         self.even_steps = options.even_steps and not options.balance
+        self.strategy = self._choose_strategy(source)
+        self.strategy.share_lengths()
+        self.next_resume: Resume | None = None
+        """What the next loop takes up. It serves that one pass."""
         if options.even_batches and not self.even_batches and group.rank == 0:
             _log.warning("even_batches is set to False: the loader has no batch size to pad to.")
-        self.latest_pass: Pass | None = None
-        self.latest_loop: loops.Loop | None = None
-        self.accumulators = 0
-        """The Collectors and Means made so far. Their numbers tell them apart between ranks."""
-        self.next_replay: Replay | None = None
-        """Set by whoever takes up an earlier run. It serves one pass."""
 
     @property
     def step(self) -> Step:
-        """The record of the batch that was yielded last."""
-        if self.latest_loop is None or self.latest_loop.step is None:
+        """The record of the batch that was yielded last. Raises GatherError before the first."""
+        loop = self.log.latest_loop
+        if loop is None or loop.step is None:
             raise GatherError("The loader has not yielded a batch yet. Use it inside the loop.")
-        return self.latest_loop.step
+        return loop.step
 
     @property
     def remainder(self) -> int | None:
         """The real samples in the last round, over all ranks. None while that is not known."""
-        is_running = self.latest_loop and not self.latest_loop.ended
-        upcoming = None if is_running else self.dealer.next_remainder()
-        return self.latest_pass.remainder if upcoming is None and self.latest_pass else upcoming
+        if not self._running_pass() and isinstance(self.strategy, RoundRobin):
+            with suppress(samplers.Uncopyable), self.strategy.source.rehearsal() as reading:
+                if reading:
+                    turns = deal(reading.batches, 0, self.group.size)
+                    furthest = start.DrawnAhead(turns, reading.samples_ahead).draw()
+                    if furthest is None or furthest.last:
+                        return furthest.round_rows if furthest else 0
+        return self.log.latest_pass.remainder if self.log.latest_pass else None
+
+    @property
+    def resumable_by(self) -> str:
+        """The ranks that can take up a position of this loader."""
+        ranks = f"a group of {self.group.size}"
+        return f"rank {self.group.rank} of {ranks}" if self.sharded else ranks
 
     def set_epoch(self, epoch: int) -> None:
         """Pass `epoch` on to the samplers and the data set. Every rank must call it."""
-        self.dealer.set_epoch(epoch)
+        if listeners := samplers.epoch_listeners(self.original):
+            # A sampler may shuffle itself now, and not when it is read.
+            with start.drawing(self.strategy, start.share_random(self.strategy)):
+                for part in listeners:
+                    part.set_epoch(epoch)
+            self.strategy.share_lengths()
+
+    def steps_for(self, batches: list[int]) -> int | None:
+        """Return this rank's steps, if they are known, given the batches in each rank's source."""
+        steps = self.strategy.steps(batches)
+        return steps and max(steps - self.options.skip_steps, 0)
 
     def __len__(self) -> int:
         """The steps that this rank will run. It never communicates."""
-        dealer = self.dealer
-        batches = dealer.batch_count()
-        if batches is None or dealer.balances:
+        running, resume = self._running_pass(), self.next_resume
+        stored = running.stored_batches if running else len(resume.stored) if resume else 0
+        lengths = self.strategy.lengths(stored)
+        steps = None if lengths is None else self.steps_for(lengths)
+        if steps is None:
             raise TypeError("The number of this loader's steps is not known in advance.")
-        replay, loop = self._replay(), self.latest_loop
-        stored = len(replay.done) if replay else 0
-        if loop and not loop.ended:
-            stored = loop.record.stored_batches
-        if stored and self.sharded:
-            raise TypeError("The batches that are left of the other ranks' parts are not known.")
-        batches = max(batches - stored, 0)
-        if not dealer.follows_others:
-            steps = steps_for(batches, *dealer.seat)
-        elif None in dealer.lengths or batches != dealer.lengths[self.group.rank]:
-            raise TypeError("The lengths of the other ranks' parts are not known yet.")
-        else:
-            steps = max(length or 0 for length in dealer.lengths)
-        return max(steps - self.options.skip_steps, 0)
+        return steps
 
     def __bool__(self) -> bool:
         return True  # Or `if loader:` would ask for a length that streams do not have.
@@ -83,41 +125,49 @@ class PreparedLoader(Generic[T]):
             raise AttributeError(name)
         return getattr(self.original, name)
 
-    def __iter__(self) -> Iterator[T]:
-        return self._iterate(opened_at=loops.now())
+    def __iter__(self) -> LoopIterator[T]:
+        return LoopIterator(self.log, self._start_loop)
 
-    def start(self, replay: Replay | None) -> tuple[Pass, Generator[tuple[Step, T], None, None]]:
-        """Start a pass that is not a loop of the user's: its batches come with their steps."""
-        record, turns = self.dealer.start(self, replay)
-        self.latest_pass = record
-        return record, self._steps(record, turns)
+    def start_pass(self, resume: Resume | None) -> PassReader:
+        """Start a pass that is not a loop of the user's. Every rank must call."""
+        where = (
+            f"starting a pass over {self._name}, with even_batches={self.even_batches}, "
+            f"even_steps={self.even_steps}, sharded={self.sharded}, balance={self.options.balance}"
+        )
+        reader = start.start_pass(
+            self.strategy, where, self.log.id, resume, self.options.skip_steps
+        )
+        self.log.latest_pass = reader.record
+        return reader
 
-    def _steps(
-        self, record: Pass, turns: Iterator[Loaded]
-    ) -> Generator[tuple[Step, T], None, None]:
-        finish = self.options.finish
-        for turn, batch in turns:
-            record.note(turn)
-            if not turn.idle:
-                yield record.advance(turn), finish(batch) if finish else batch
-        record.end()
+    def _start_loop(self) -> tuple[str, Pass, Iterator[tuple[Step, T]]]:
+        resume, self.next_resume = self.next_resume, None
+        reader = self.start_pass(resume)
+        return reader.record.name, reader.record, reader
 
-    def _replay(self) -> Replay | None:
-        replay = self.next_replay
-        return None if replay and replay.on_start and not replay.on_start() else replay
+    def _running_pass(self) -> Pass | None:
+        loop = self.log.latest_loop
+        return loop.record if loop and not loop.has_ended else None
 
-    def _iterate(self, opened_at: int) -> Iterator[T]:
-        replay, self.next_replay = self._replay(), None
-        record, steps = self.start(replay)
-        with closing(steps), loops.running(record, opened_at) as loop:
-            self.latest_loop = loop
-            for step, batch in steps:
-                loop.advance(step)
-                self.latest_loop = loop
-                yield batch
+    def _choose_strategy(self, source: Source) -> Strategy:
+        if self.group.size > 1 and self.options.balance:
+            return Balanced(self.group, source, self.sharded)
+        cls = Sharded if self.group.size > 1 and self.sharded else RoundRobin
+        return cls(self.group, source, self.even_steps)
 
 
 def prepared_in(loader: Any) -> PreparedLoader[Any] | None:
-    """`loader` if it is prepared, or the prepared loader that an integration's holds."""
+    """Return `loader` if it is prepared, or the prepared loader that an integration's holds."""
     inner = loader if isinstance(loader, PreparedLoader) else getattr(loader, "prepared", None)
     return inner if isinstance(inner, PreparedLoader) else None
+
+
+def checked_loader(loader: Any) -> PreparedLoader[Any]:
+    """Like `prepared_in`, but it raises ArgumentError for a loader that is not prepared."""
+    prepared = prepared_in(loader)
+    if prepared is None:
+        name = type(loader).__name__
+        raise ArgumentError(
+            f"This needs the loader that `gatherlib.prepare` returned, not a {name}."
+        )
+    return prepared

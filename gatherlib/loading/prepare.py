@@ -2,15 +2,18 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import TypeVar
+from pkgutil import resolve_name
+from typing import Any, TypeVar
 
-from gatherlib.errors import GatherError
-from gatherlib.groups import GroupLike, as_group
-from gatherlib.loading.accelerated import undo_accelerate
-from gatherlib.loading.loader import PreparedLoader, prepared_in
-from gatherlib.loading.options import Options
+from gatherlib.errors import ArgumentError
+from gatherlib.groups import Group, GroupLike, as_group
+from gatherlib.loading.loader import Options, PreparedLoader, prepared_in
 
 T = TypeVar("T")
+
+# Libraries whose loaders are split already, each with the function that undoes that. They are
+# names, so that nothing of a library is imported until one of its loaders is seen.
+_UNWRAPPERS = {"accelerate": "gatherlib.integrations.accelerate.unwrapping:unwrap"}
 
 
 def prepare(
@@ -22,7 +25,7 @@ def prepare(
     sharded: bool = False,
     balance: bool = False,
 ) -> PreparedLoader[T]:
-    """Deal the batches of `loader` across the ranks. `loader` itself is left as it is.
+    """Return this rank's share of the batches of `loader`, which itself is left as it is.
 
     Args:
         loader: A DataLoader, or any other iterable of batches.
@@ -33,13 +36,16 @@ def prepare(
         balance: Let each rank take the next batch when it is free. The model must have no
             collectives, and results must go to a `Collector` or a `Mean`.
 
+    Raises:
+        ArgumentError: If `loader` is not iterable, or the options do not go with it.
+
     >>> from torch.utils.data import DataLoader
     >>> loader = prepare(DataLoader(range(5), batch_size=2))
     >>> [(batch.tolist(), loader.step.rows) for batch in loader]
     [([0, 1], 2), ([2, 3], 2), ([4], 1)]
     """
     if not isinstance(loader, Iterable):
-        raise GatherError(
+        raise ArgumentError(
             f"`prepare` needs a DataLoader or another iterable of batches, not a "
             f"{type(loader).__name__}. Wrap a data set in a DataLoader first."
         )
@@ -49,7 +55,7 @@ def prepare(
         original, before = earlier.original, earlier.options
     else:
         members = as_group(group)
-        original, before = undo_accelerate(loader, members) or (loader, Options())
+        original, before = _unwrapped(loader, members)
     # What was chosen before stays, unless this call chooses otherwise.
     options = replace(
         before,
@@ -61,3 +67,10 @@ def prepare(
     if earlier and (members, options) == (earlier.group, before):
         return earlier
     return PreparedLoader(original, members, options)
+
+
+def _unwrapped(loader: Any, group: Group) -> tuple[Any, Options]:
+    for cls in type(loader).__mro__:
+        if name := _UNWRAPPERS.get(cls.__module__.partition(".")[0]):
+            return resolve_name(name)(loader, group)  # type: ignore[no-any-return]
+    return loader, Options()

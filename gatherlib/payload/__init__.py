@@ -1,1 +1,6 @@
-"""Turns users' data into buffers, and many batches' buffers into one result. No communication."""
+"""Turns users' data into buffers, and many batches' buffers into one result. No communication.
+
+`tree` walks nested data, and `containers` puts it together again. `rows` tells rows from fields.
+`packing` turns the fields into buffers through `codecs`, and `spec` describes them and says what
+can be joined. `merge` builds the result.
+"""

@@ -11,20 +11,22 @@ import torch
 
 from gatherlib.errors import GatherError
 from gatherlib.groups import Block
-from gatherlib.payload import dense, plain, records, special
-from gatherlib.payload.forms import Form, Layout, classes_in, pad_for
-from gatherlib.payload.packing import Part
-from gatherlib.payload.tree import Container, Path, Tree, container_named, show, unflatten
+from gatherlib.payload import containers
+from gatherlib.payload.codecs import dense, irregular, json_rows, pickled
+from gatherlib.payload.containers import Container
+from gatherlib.payload.packing import PackedBatch
+from gatherlib.payload.spec import FieldSpec, Layout, classes_in, pad_for
+from gatherlib.payload.tree import Path, Tree, show, unflatten
 
 _DENSE = ("tensor", "array")
 _SPREAD_BYTES = 4 << 20
 
 
 class Column(NamedTuple):
-    """One field of the result. Its form has the result's shape."""
+    """One field of the result. Its spec has the result's shape."""
 
     path: Path
-    form: Form
+    spec: FieldSpec
     row_bytes: int
     """0 for a field of objects."""
 
@@ -33,15 +35,15 @@ class Slot(NamedTuple):
     """One field of one layout."""
 
     column: int
-    form: Form
+    spec: FieldSpec
     is_direct: bool
     """Whether its bytes can land in the result as they are."""
 
 
-class Blueprint(NamedTuple):
-    """All that follows from the parts' layouts. A loop uses the same one at most steps."""
+class MergePlan(NamedTuple):
+    """All that follows from the batches' layouts. A loop uses the same one at most steps."""
 
-    forms: dict[Path, Form]
+    specs: dict[Path, FieldSpec]
     columns: list[Column]
     slots: list[list[Slot]]
     """For each layout."""
@@ -49,37 +51,41 @@ class Blueprint(NamedTuple):
     classes: frozenset[str]
 
 
-def blueprint(layouts: Sequence[Layout], uses: Sequence[int], forms: dict[Path, Form]) -> Blueprint:
-    """The plan for `uses[i]` parts of each `layouts[i]`, which agree on `forms`."""
-    numbers = {path: n for n, path in enumerate(path for path in forms if forms[path].buffers)}
+def plan_merge(
+    layouts: Sequence[Layout], uses: Sequence[int], specs: dict[Path, FieldSpec]
+) -> MergePlan:
+    """The plan for `uses[i]` batches of each `layouts[i]`, which agree on `specs`."""
+    numbers = {path: n for n, path in enumerate(path for path in specs if specs[path].buffers)}
     rows = [0] * len(numbers)
     slots: list[list[Slot]] = []
-    for layout, parts in zip(layouts, uses, strict=True):
+    for layout, batches in zip(layouts, uses, strict=True):
         slots.append([])
-        for path, form in layout:
-            if form.buffers:
-                whole = forms[path]
-                rows[numbers[path]] += form.rows * parts
-                is_alike = form.shape[1:] == whole.shape[1:] and form.on_device == whole.on_device
-                is_direct = is_alike and form.kind == whole.kind and form.kind in _DENSE
-                slots[-1].append(Slot(numbers[path], form, is_direct))
-    columns = [_column(path, forms[path], rows[number]) for path, number in numbers.items()]
-    size = sum(column.form.rows * column.row_bytes for column in columns)
-    return Blueprint(forms, columns, slots, size, frozenset(chain(*map(classes_in, layouts))))
+        for path, spec in layout:
+            if spec.buffers:
+                whole = specs[path]
+                rows[numbers[path]] += spec.rows * batches
+                is_alike = spec.shape[1:] == whole.shape[1:] and spec.on_device == whole.on_device
+                is_direct = is_alike and spec.encoding == whole.encoding and spec.encoding in _DENSE
+                slots[-1].append(Slot(numbers[path], spec, is_direct))
+    columns = [_column(path, specs[path], rows[number]) for path, number in numbers.items()]
+    size = sum(column.spec.rows * column.row_bytes for column in columns)
+    return MergePlan(specs, columns, slots, size, frozenset(chain(*map(classes_in, layouts))))
 
 
-def _column(path: Path, form: Form, rows: int) -> Column:
+def _column(path: Path, spec: FieldSpec, rows: int) -> Column:
     row_bytes = 0
-    if form.kind in _DENSE:
-        dtype = dense.torch_dtype(form.dtype) if form.kind == "tensor" else np.dtype(form.dtype)
-        row_bytes = prod(form.shape[1:]) * dtype.itemsize
-    return Column(path, Form(form.kind, form.dtype, (rows, *form.shape[1:]), *form[3:]), row_bytes)
+    if spec.encoding in _DENSE:
+        dtype = dense.torch_dtype(spec.dtype) if spec.encoding == "tensor" else np.dtype(spec.dtype)
+        row_bytes = prod(spec.shape[1:]) * dtype.itemsize
+    return Column(
+        path, FieldSpec(spec.encoding, spec.dtype, (rows, *spec.shape[1:]), *spec[3:]), row_bytes
+    )
 
 
 class _Staged(NamedTuple):
-    """A part's field that is not yet in its place in the result."""
+    """A batch's field that is not yet in its place in the result."""
 
-    form: Form
+    spec: FieldSpec
     rank: int
     offset: int
     blocks: list[Any]
@@ -88,49 +94,50 @@ class _Staged(NamedTuple):
 class Merge:
     """Fill each block in `targets[rank]` with that rank's bytes, then call `result`.
 
-    `parts` gives the rank and the layout's number for each part, in the order of the result.
+    `batches` gives the rank and the layout's number for each batch, in the order of the result.
     """
 
     def __init__(
         self,
-        plan: Blueprint,
-        parts: Iterable[tuple[int, int]],
+        plan: MergePlan,
+        batches: Iterable[tuple[int, int]],
         sizes: Sequence[Sequence[int]],
         device: torch.device | None,
     ) -> None:
         self._plan = plan
         self._memory = memory = [
-            _allocate(form.shape[0] * row_bytes, device if form.on_device else None)
-            for _, form, row_bytes in plan.columns
+            _allocate(spec.shape[0] * row_bytes, device if spec.on_device else None)
+            for _, spec, row_bytes in plan.columns
         ]
         self._staged: dict[int, list[_Staged]] = {}
         self.targets: list[list[Block]] = [[] for _ in sizes]
         remaining, offsets = list(map(iter, sizes)), [0] * len(memory)
-        for rank, layout in parts:
+        for rank, layout in batches:
             targets, own_sizes = self.targets[rank], remaining[rank]
-            for column, form, is_direct in plan.slots[layout]:
+            for column, spec, is_direct in plan.slots[layout]:
                 start = offsets[column]
                 if is_direct:
                     offsets[column] = stop = start + next(own_sizes)
                     targets.append(memory[column][start:stop])
                 else:
                     whole, row_bytes = plan.columns[column][1:]
-                    offsets[column] += form.rows * row_bytes
-                    if row_bytes and form.rows and form.on_device == whole.on_device:
+                    offsets[column] += spec.rows * row_bytes
+                    if row_bytes and spec.rows and spec.on_device == whole.on_device:
                         # It is narrower than its rows of the result, so it can wait in them.
                         blocks = [memory[column][start : start + next(own_sizes)]]
                     else:
-                        blocks = _scratch(form, own_sizes, device)
-                    self._staged.setdefault(column, []).append(_Staged(form, rank, start, blocks))
+                        blocks = _scratch(spec, own_sizes, device)
+                    self._staged.setdefault(column, []).append(_Staged(spec, rank, start, blocks))
                     targets += blocks
 
     def result(self, template: Tree, pad_value: Any) -> Any:
-        forms = self._plan.forms
+        """Return the joined data. Raises GatherError if an object in it cannot be rebuilt."""
+        specs = self._plan.specs
         # Each rank gets its keys in its own order.
-        tree: Tree = dict.fromkeys(template if template.keys() == forms.keys() else forms)
+        tree: Tree = dict.fromkeys(template if template.keys() == specs.keys() else specs)
         for number, column in enumerate(self._plan.columns):
             staged = self._staged.pop(number, ())
-            if column.form.kind in _DENSE:
+            if column.spec.encoding in _DENSE:
                 value = _dense(column, self._memory[number], staged, pad_value)
             else:
                 value = _objects(column, staged, pad_value)
@@ -138,21 +145,23 @@ class Merge:
             if type(device) is torch.device and isinstance(value, torch.Tensor):
                 value = value if value.device == device else value.to(device)
             tree[column.path] = value
-        for path, form in forms.items():
-            if form.kind == "container":
+        for path, spec in specs.items():
+            if spec.encoding == "container":
                 ours = template.get(path)
-                is_same = isinstance(ours, Container) and ours.name == form.dtype
-                tree[path] = ours if is_same else container_named(form.dtype)
+                is_same = isinstance(ours, Container) and ours.name == spec.dtype
+                tree[path] = ours if is_same else containers.imported(spec.dtype)
         return unflatten(tree)
 
 
-def merge_here(parts: Sequence[Part], layout: Layout, pad_value: Any, template: Tree) -> Any:
-    """Join parts that are at hand, in the forms of `layout`."""
-    uses = Counter(part.layout for part in parts)
+def merge_here(
+    batches: Sequence[PackedBatch], layout: Layout, pad_value: Any, template: Tree
+) -> Any:
+    """Join batches that are at hand, in the specs of `layout`."""
+    uses = Counter(batch.layout for batch in batches)
     numbers = {layout: number for number, layout in enumerate(uses)}
-    buffers: list[Any] = [buffer for part in parts for buffer in part.buffers]
-    plan = blueprint(list(uses), list(uses.values()), dict(layout))
-    order = [(0, numbers[part.layout]) for part in parts]
+    buffers: list[Any] = [buffer for batch in batches for buffer in batch.buffers]
+    plan = plan_merge(list(uses), list(uses.values()), dict(layout))
+    order = [(0, numbers[batch.layout]) for batch in batches]
     merge = Merge(plan, order, [list(map(len, buffers))], None)
     for target, buffer in zip(merge.targets[0], buffers, strict=True):
         target[:] = buffer
@@ -165,23 +174,23 @@ def _allocate(size: int, device: torch.device | None) -> Block:
     return torch.empty(size, dtype=torch.uint8, device=device)
 
 
-def _scratch(form: Form, sizes: Iterator[int], device: torch.device | None) -> list[Any]:
-    place = device if form.on_device else None
-    return [_allocate(size, place) for size in islice(sizes, form.buffers)]
+def _scratch(spec: FieldSpec, sizes: Iterator[int], device: torch.device | None) -> list[Any]:
+    place = device if spec.on_device else None
+    return [_allocate(size, place) for size in islice(sizes, spec.buffers)]
 
 
 def _dense(column: Column, memory: Block, staged: Sequence[_Staged], pad_value: Any) -> Any:
-    path, (kind, dtype, shape, *_), row_bytes = column
-    view: Any = dense.as_tensor if kind == "tensor" else dense.as_array
+    path, (encoding, dtype, shape, *_), row_bytes = column
+    view: Any = dense.as_tensor if encoding == "tensor" else dense.as_array
     result = whole = view(memory, dtype, shape)
-    if staged and dtype in dense.NUMPY_NAMES and not column.form.on_device:
+    if staged and dtype in dense.NUMPY_NAMES and not column.spec.on_device:
         view, dtype = dense.as_array, dense.NUMPY_NAMES[dtype]  # NumPy slices ten times as fast.
         whole = view(memory, dtype, shape)
-    for form, _, offset, blocks in staged:
-        if form.rows and row_bytes:
-            start, source = offset // row_bytes, view(blocks[0], dtype, form.shape or (1,))
-            pad = pad_for(path, pad_value) if form.shape[1:] != shape[1:] else None
-            _spread(source, whole[start : start + form.rows], pad, _SPREAD_BYTES // row_bytes + 1)
+    for spec, _, offset, blocks in staged:
+        if spec.rows and row_bytes:
+            start, source = offset // row_bytes, view(blocks[0], dtype, spec.shape or (1,))
+            pad = pad_for(path, pad_value) if spec.shape[1:] != shape[1:] else None
+            _spread(source, whole[start : start + spec.rows], pad, _SPREAD_BYTES // row_bytes + 1)
     return result
 
 
@@ -199,22 +208,21 @@ def _spread(source: Any, rows: Any, pad_value: Any, rows_at_once: int) -> None:
 
 def _objects(column: Column, staged: Sequence[_Staged], pad_value: Any) -> Any:
     path, whole, _ = column
-    # A part without rows may be of any kind, and adds nothing. One of them shapes an empty result.
-    filled = [x for x in staged if x.form.rows] or [x for x in staged if x.form[:2] == whole[:2]][
-        :1
-    ]
-    load, parts, source = (plain if whole.kind == "plain" else records).load, [], ""
+    # A batch without rows may be of any kind, and adds nothing. One of them shapes an empty result.
+    filled = [x for x in staged if x.spec.rows]
+    filled = filled or [x for x in staged if x.spec[:2] == whole[:2]][:1]
+    load, batches, source = (json_rows if whole.encoding == "plain" else pickled).load, [], ""
     try:
-        for part in filled:
-            source = f" of rank {part.rank}"
-            parts.append(load(part.blocks))
+        for batch in filled:
+            source = f" of rank {batch.rank}"
+            batches.append(load(batch.blocks))
         source = ""
-        if whole.kind == "special":
-            return special.join(parts, pad_for(path, pad_value))
+        if whole.encoding == "special":
+            return irregular.join(batches, pad_for(path, pad_value))
     except Exception as error:  # Unpickling runs the user's code, which may raise anything.
         raise GatherError(
             f"{show(path)}{source} arrived, but cannot be rebuilt: {error!r}. Gather plain "
             "tensors and values, or objects whose classes every rank can import."
         ) from error
-    rows = chain.from_iterable(parts)
+    rows = chain.from_iterable(batches)
     return tuple(rows) if whole.dtype == "tuple" else list(rows)

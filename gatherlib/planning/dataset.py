@@ -7,7 +7,7 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
-from gatherlib.errors import GatherError
+from gatherlib.errors import ArgumentError
 from gatherlib.planning import packing as packers
 from gatherlib.planning.steps import StepPlan, Tail, check_count, plan_samples
 
@@ -91,7 +91,7 @@ def plan_dataset(
         ):
             seen.update(packed._asdict())
     if not seen["rows"]:
-        raise GatherError("The data set has no rows.")
+        raise ArgumentError("The data set has no rows.")
     return DatasetPlan(
         **asdict(plan(seen["sequences"])),
         sequences=seen["sequences"],
@@ -107,10 +107,10 @@ def _check(seq_length: int, packing: str, num_of_sequences: int, chars_per_token
     check_count("The sequence length", seq_length)
     check_count("The number of sequences in a buffer", num_of_sequences)
     if not chars_per_token > 0:
-        raise GatherError(f"The characters per token must be above 0, not {chars_per_token}.")
+        raise ArgumentError(f"The characters per token must be above 0, not {chars_per_token}.")
     if packing not in packers.PACKINGS:
-        raise GatherError(
+        raise ArgumentError(
             f"`packing` must be one of {', '.join(packers.PACKINGS)}, not {packing!r}."
         )
     if not (find_spec("datasets") and find_spec("transformers")):
-        raise GatherError("Reading a data set needs gatherlib's `plan` extra. Install that.")
+        raise ArgumentError("Reading a data set needs gatherlib's `plan` extra. Install that.")

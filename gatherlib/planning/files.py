@@ -11,7 +11,7 @@ from typing import Any
 import datasets
 import fsspec
 
-from gatherlib.errors import GatherError
+from gatherlib.errors import ArgumentError
 
 _BUILDERS = {
     **dict.fromkeys([".jsonl", ".ndjson", ".json"], "json"),
@@ -44,12 +44,12 @@ def read_rows(
             return
         for batch in data.with_format("arrow").iter(batch_size=1000):
             yield from _to_rows(batch, data.features)
-    except GatherError:
+    except ArgumentError:
         raise
     except Exception as error:  # Each reader has errors of its own.
         cause = error.__cause__ or error
         advice = " Save it as UTF-8." if "utf" in str(cause).lower() else ""
-        raise GatherError(f"{source!s:.200} cannot be read: {cause!s:.400}{advice}") from error
+        raise ArgumentError(f"{source!s:.200} cannot be read: {cause!s:.400}{advice}") from error
 
 
 def _to_rows(batch: Any, features: Any) -> list[dict[str, Any]]:
@@ -61,18 +61,18 @@ def _to_rows(batch: Any, features: Any) -> list[dict[str, Any]]:
 def _open(source: str | Path, split: str, name: str | None, columns: Iterable[str]) -> Any:
     path, builder = Path(source).expanduser(), builder_of(source)
     if builder and not path.is_file():
-        raise GatherError(f"There is no file {source}.")
+        raise ArgumentError(f"There is no file {source}.")
     if builder:
         if not path.stat().st_size:
-            raise GatherError(f"{source} is empty: it has no rows.")
+            raise ArgumentError(f"{source} is empty: it has no rows.")
         if split != "train":
-            raise GatherError(f"A single file has no split {split!r}. Leave the split out.")
+            raise ArgumentError(f"A single file has no split {split!r}. Leave the split out.")
         options = _csv_options(path, columns) if builder == "csv" else {}
         options |= {"encoding": _ENCODING} if builder in ("csv", "text") else {}
         files = glob.escape(str(path.resolve()))
         return datasets.load_dataset(builder, data_files=files, streaming=True, **options)["train"]
     if path.is_file():
-        raise GatherError(f"{source} is of an unknown kind. Use one of: {', '.join(_BUILDERS)}.")
+        raise ArgumentError(f"{source} is of an unknown kind. Use one of: {', '.join(_BUILDERS)}.")
     if (path / "state.json").exists():
         return datasets.load_from_disk(path)
     if (path / "dataset_dict.json").exists():
@@ -80,7 +80,7 @@ def _open(source: str | Path, split: str, name: str | None, columns: Iterable[st
     else:
         splits = datasets.load_dataset(str(path if path.exists() else source), name, streaming=True)
     if split not in splits:
-        raise GatherError(f"There is no split {split!r}. The splits are: {', '.join(splits)}.")
+        raise ArgumentError(f"There is no split {split!r}. The splits are: {', '.join(splits)}.")
     return splits[split]
 
 
@@ -96,7 +96,7 @@ def _csv_options(path: Path, columns: Iterable[str]) -> dict[str, Any]:
         if line.strip(_SEPARATORS + " \r\n") and not line.lower().startswith("sep=")
     ]
     if not readings:
-        raise GatherError(f"{path} is empty.")
+        raise ArgumentError(f"{path} is empty.")
     headers = [x for x in readings if wanted & set(map(normal_name, x[2]))] or readings
     number, separator, names = max(
         (x for x in headers if x[0] == headers[0][0]), key=lambda x: len(x[2])
@@ -104,7 +104,7 @@ def _csv_options(path: Path, columns: Iterable[str]) -> dict[str, Any]:
     # pandas would take a row's extra fields for an index, and shift the columns without a word.
     first = next(filter(None, csv.reader(lines[number + 1 :], delimiter=separator)), [])
     if any(first[len(names) :]):
-        raise GatherError(
+        raise ArgumentError(
             f"{path}: the header on line {number + 1} has {len(names)} fields, but the next row "
             f"has {len(first)}. Put quotes around texts that hold {separator!r}."
         )

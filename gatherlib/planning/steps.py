@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Literal, TypeAlias, get_args
 
-from gatherlib.errors import GatherError
+from gatherlib.errors import ArgumentError
+from gatherlib.passes.turns import steps_for
 
 Tail: TypeAlias = Literal["flush", "carry", "drop"]
 
@@ -24,15 +25,15 @@ class Schedule:
             if getattr(self, name) is not None:
                 check_count(f"`{name}`", getattr(self, name), least=0)
         if self.tail not in get_args(Tail):
-            raise GatherError(f"`tail` must be 'flush', 'carry' or 'drop', not {self.tail!r}.")
+            raise ArgumentError(f"`tail` must be 'flush', 'carry' or 'drop', not {self.tail!r}.")
 
     @property
     def epoch_limit(self) -> int | None:
         """One epoch unless told otherwise. `max_steps` alone runs as many as it needs."""
         return 1 if self.epochs is None and self.max_steps is None else self.epochs
 
-    def never_ends(self, batches: int) -> GatherError:
-        return GatherError(
+    def never_ends(self, batches: int) -> ArgumentError:
+        return ArgumentError(
             f"An epoch of {batches} batches makes no step, so max_steps={self.max_steps} would "
             "never be reached. Is the data empty, or shorter than a window with tail='drop'?"
         )
@@ -93,12 +94,13 @@ def plan_samples(
     check_count("The batch size", batch_size)
     check_count("The number of ranks", ranks)
     batches = samples // batch_size if drop_last else -(-samples // batch_size)
-    return plan(Schedule(steps, epochs, max_steps, tail), -(-batches // ranks), -batches % ranks)
+    per_rank = steps_for(batches, 0, ranks, even_steps=True)
+    return plan(Schedule(steps, epochs, max_steps, tail), per_rank, per_rank * ranks - batches)
 
 
 def check_count(name: str, value: Any, least: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise GatherError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+        raise ArgumentError(f"{name} must be a whole number of at least {least}, not {value!r}.")
 
 
 def _flushes_carry(schedule: Schedule) -> bool:

@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from gatherlib.errors import GatherError
+from gatherlib.errors import ArgumentError
 from gatherlib.planning.files import normal_name
 from gatherlib.planning.packing import Length
 
@@ -26,7 +26,7 @@ def load_tokenizer(tokenizer: Any) -> Any:
     try:
         return AutoTokenizer.from_pretrained(tokenizer)
     except (OSError, ValueError) as error:
-        raise GatherError(f"The tokenizer {tokenizer} cannot be loaded: {error}") from error
+        raise ArgumentError(f"The tokenizer {tokenizer} cannot be loaded: {error}") from error
 
 
 def is_blank(row: Mapping[str, Any]) -> bool:
@@ -45,7 +45,7 @@ def texts_of(
             try:
                 value = formatter(row)
             except Exception as error:
-                raise GatherError(
+                raise ArgumentError(
                     f"The formatting function failed on row {number}, which has the columns "
                     f"{list(row)}: {error!r}"
                 ) from error
@@ -64,7 +64,7 @@ def texts_of(
             yield Text(_rendered(value, row, tokenizer, number), True)
         else:
             where = "The formatting function returned" if formatter else f"Column {key!r} holds"
-            raise GatherError(
+            raise ArgumentError(
                 f"{where} {value!r:.80} for row {number}. It must be a text, or a chat: a list of "
                 "turns with `role` and `content`."
             )
@@ -118,7 +118,7 @@ def _find_column(row: Mapping[str, Any], column: str | None) -> str:
         matches = [name] if name in row else [k for k in row if normal_name(k) == normal_name(name)]
         if len(matches) == 1:
             return matches[0]
-    raise GatherError(
+    raise ArgumentError(
         f"There is no column {' or '.join(map(repr, wanted))}. The columns are: "
         f"{', '.join(map(repr, row))!s:.500}. Name one with --column, or use --formatter."
     )
@@ -129,7 +129,9 @@ def _chat_in(text: str) -> Any:
     try:
         return json.loads(text)
     except ValueError as error:
-        raise GatherError(f"Column 'messages' holds {text!r:.80}, which is not a chat.") from error
+        raise ArgumentError(
+            f"Column 'messages' holds {text!r:.80}, which is not a chat."
+        ) from error
 
 
 def _is_turn(turn: Any) -> bool:
@@ -138,7 +140,7 @@ def _is_turn(turn: Any) -> bool:
 
 def _rendered(chat: list[Any], row: Any, tokenizer: Any, number: int) -> str:
     if not tokenizer.chat_template:
-        raise GatherError(
+        raise ArgumentError(
             "The data holds chats, but the tokenizer has no chat template. Use the model's "
             "instruction-tuned tokenizer, or a formatting function."
         )
@@ -147,4 +149,4 @@ def _rendered(chat: list[Any], row: Any, tokenizer: Any, number: int) -> str:
         tools = json.loads(tools) if isinstance(tools, str) else tools
         return str(tokenizer.apply_chat_template(chat, tools=tools or None, tokenize=False))
     except Exception as error:  # A template may raise anything.
-        raise GatherError(f"The chat template failed on row {number}: {error}") from error
+        raise ArgumentError(f"The chat template failed on row {number}: {error}") from error

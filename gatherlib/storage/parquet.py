@@ -9,8 +9,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 
-from gatherlib.errors import GatherError
-from gatherlib.storage.pieces import write_atomically
+from gatherlib.errors import ArgumentError, GatherError
+from gatherlib.payload.containers import Container
+from gatherlib.payload.tree import map_fields
+from gatherlib.storage.batch_files import write_atomically
 
 
 class Fields(dict[tuple[Any, ...], Any]):
@@ -49,7 +51,9 @@ def _table(piece: Any, columns: Sequence[str] | None) -> Any:
     if len(names) < len(fields):
         raise GatherError("Two fields would get one column name. Rename one of them.")
     if missing := [name for name in columns or () if name not in names]:
-        raise GatherError(f"There is no field {missing[0]!r}. The fields are: {', '.join(names)}.")
+        raise ArgumentError(
+            f"There is no field {missing[0]!r}. The fields are: {', '.join(names)}."
+        )
     chosen = {name: fields[names[name]] for name in columns or names}
     counts = {name: len(field) for name, field in chosen.items() if field is not None}
     if len(set(counts.values())) > 1:
@@ -65,7 +69,7 @@ def _column(field: Any, rows: int) -> Any:
     if field is None:
         return pa.nulls(rows)
     if isinstance(field, (list, tuple)):
-        return pa.array(_as_python(field))
+        return pa.array(map_fields(_as_python, field, describe=_as_list_or_struct))
     array = _as_array(field)
     column = pa.array(array.reshape(-1))
     for dimension in range(array.ndim - 1, 0, -1):
@@ -84,8 +88,10 @@ def _as_array(field: Any) -> Any:
 
 
 def _as_python(value: Any) -> Any:
-    if isinstance(value, (torch.Tensor, np.ndarray, np.generic)):
-        return value.tolist()
-    if isinstance(value, dict):
-        return {str(key): _as_python(item) for key, item in value.items()}
-    return list(map(_as_python, value)) if isinstance(value, (list, tuple)) else value
+    return value.tolist() if isinstance(value, (torch.Tensor, np.ndarray, np.generic)) else value
+
+
+def _as_list_or_struct(container: Any) -> Container:
+    if isinstance(container, dict):
+        return Container("struct", lambda items: {str(key): items[key] for key in items})
+    return Container("list", lambda items: list(items.values()))

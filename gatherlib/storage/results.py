@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from gatherlib.errors import GatherError
-from gatherlib.payload import plain
-from gatherlib.payload.forms import common_layout, containers_in
+from gatherlib.payload.codecs import json_rows
+from gatherlib.payload.containers import Container
 from gatherlib.payload.merge import merge_here
 from gatherlib.payload.packing import in_pieces
-from gatherlib.payload.tree import Container, Tree, known_containers
-from gatherlib.storage import folder as folders
-from gatherlib.storage import parquet, pieces
+from gatherlib.payload.spec import common_layout, stored_template
+from gatherlib.payload.tree import Tree
+from gatherlib.storage import batch_files, metadata, parquet
 
 
 class Results:
@@ -21,18 +21,23 @@ class Results:
     Args:
         paths: The Collector's folder, or copies of each host's if they shared none.
         partial: Accept a pass that is not complete.
+
+    Raises:
+        GatherError: If the folders are damaged, of different runs, or not complete.
     """
 
     def __init__(self, *paths: str | os.PathLike[str], partial: bool = False) -> None:
         places = [Path(path).expanduser() for path in paths]
-        manifests = [folders.read_manifest(place) for place in places]
+        manifests = [metadata.read_manifest(place) for place in places]
         if len({manifest.run for manifest in manifests}) != 1:
             raise GatherError("`Results` needs one folder, or several that are of one run.")
         self.key = manifests[0].key
-        (self._pad_value,) = plain.load([bytearray(manifests[0].pad_value.encode())])
-        files = [file for place in places for file in pieces.pieces_in(place)]
-        self._entries = {entry.place: entry for file in files for entry in pieces.entries_of(file)}
-        lengths = {folders.read_length(place, manifests[0].run) for place in places} - {None}
+        (self._pad_value,) = json_rows.load([bytearray(manifests[0].pad_value.encode())])
+        files = [file for place in places for file in batch_files.files_in(place)]
+        self._entries = {
+            entry.place: entry for file in files for entry in batch_files.entries_of(file)
+        }
+        lengths = {metadata.read_length(place, manifests[0].run) for place in places} - {None}
         if not partial and lengths != {len(self._entries)}:
             whole = f" of {lengths.pop()}" if lengths else ", of a pass that has not finished"
             raise GatherError(
@@ -43,25 +48,32 @@ class Results:
         self._layout = common_layout(layouts, self._pad_value)
 
     def __iter__(self) -> Iterator[Any]:
-        return self._pieces(known_containers(containers_in(self._layout)))
+        return self._pieces(stored_template(self._layout))
 
     def read(self) -> Any:
         """The whole pass, as `Collector.gather` gives it."""
-        template = known_containers(containers_in(self._layout))
-        return self._load(sorted(self._entries), pieces.Reader(), template) if self._entries else []
+        template = stored_template(self._layout)
+        return (
+            self._load(sorted(self._entries), batch_files.Reader(), template)
+            if self._entries
+            else []
+        )
 
     def to_parquet(
         self, path: str | os.PathLike[str], columns: Sequence[str] | None = None
     ) -> None:
         """Write a table with a column for each field, or for those in `columns`."""
-        flat = {p: Container(name, parquet.Fields.of) for p, name in containers_in(self._layout)}
+        flat = {
+            p: Container(x.name, parquet.Fields.of)
+            for p, x in stored_template(self._layout).items()
+        }
         parquet.export(lambda: self._pieces(flat), Path(path).expanduser(), columns)
 
     def _pieces(self, template: Tree) -> Iterator[Any]:
-        reader = pieces.Reader()
+        reader = batch_files.Reader()
         for places in in_pieces({place: entry.size for place, entry in self._entries.items()}):
             yield self._load(places, reader, template)
 
-    def _load(self, places: list[int], reader: pieces.Reader, template: Tree) -> Any:
-        parts = reader.load(self._entries[place] for place in places)
-        return merge_here(parts, self._layout, self._pad_value, template)
+    def _load(self, places: list[int], reader: batch_files.Reader, template: Tree) -> Any:
+        batches = reader.load(self._entries[place] for place in places)
+        return merge_here(batches, self._layout, self._pad_value, template)

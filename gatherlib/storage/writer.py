@@ -1,4 +1,4 @@
-"""Writes pieces in the background, and holds the loop back only if the disk cannot keep up."""
+"""Writes batch files in the background, and holds the loop back only if the disk cannot keep up."""
 
 import threading
 import time
@@ -6,31 +6,31 @@ from collections.abc import Callable
 from pathlib import Path
 
 from gatherlib.errors import GatherError
-from gatherlib.payload.packing import Part
-from gatherlib.storage import pieces
-from gatherlib.storage.pieces import Entry
+from gatherlib.payload.packing import PackedBatch
+from gatherlib.storage import batch_files
+from gatherlib.storage.batch_files import Entry
 
-_PIECE_BYTES = 16 << 20
+_FILE_BYTES = 16 << 20
 _WAITING_BYTES = 64 << 20
 _BYTES_PER_BATCH = 1024  # What a batch costs in memory beside its data
 _DELAY_SECONDS = 1.0
 
 
 class Writer:
-    """`before_writing` runs in the background before each piece."""
+    """`before_writing` runs in the background before each file."""
 
     def __init__(self, folder: Path, before_writing: Callable[[], None]) -> None:
         self.entries: list[Entry] = []
         self._folder, self._before_writing = folder, before_writing
         self._changed = threading.Condition()
-        self._waiting: list[tuple[Part, int]] = []
+        self._waiting: list[tuple[PackedBatch, int]] = []
         self._bytes = 0
         self._due = 0.0
         self._is_flushing = False
         self._thread: threading.Thread | None = None
         self._error: Exception | None = None
 
-    def put(self, part: Part, fingerprint: int) -> None:
+    def put(self, part: PackedBatch, fingerprint: int) -> None:
         with self._changed:
             self._changed.wait_for(lambda: self._bytes < _WAITING_BYTES or self._error)
             self._raise_error()
@@ -39,7 +39,7 @@ class Writer:
             self._waiting.append((part, fingerprint))
             self._bytes += part.size + _BYTES_PER_BATCH
             self._start()
-            if self._bytes >= _PIECE_BYTES:
+            if self._bytes >= _FILE_BYTES:
                 self._changed.notify_all()
 
     def flush(self) -> None:
@@ -62,10 +62,10 @@ class Writer:
             self._thread.start()
 
     def _run(self) -> None:
-        while batches := self._next_piece():
+        while batches := self._next_file():
             try:
                 self._before_writing()
-                self.entries += pieces.write(self._folder, batches)
+                self.entries += batch_files.write(self._folder, batches)
             except Exception as error:  # Raised in the user's thread, by `put` or `flush`
                 self._error = error
             with self._changed:
@@ -74,17 +74,17 @@ class Writer:
                     self._bytes -= sum(part.size + _BYTES_PER_BATCH for part, _ in batches)
                 self._changed.notify_all()
 
-    def _next_piece(self) -> list[tuple[Part, int]]:
+    def _next_file(self) -> list[tuple[PackedBatch, int]]:
         with self._changed:
             if self._error or not self._waiting:
                 self._thread = None
                 return []
             self._changed.wait_for(
-                lambda: self._is_flushing or self._bytes >= _PIECE_BYTES,
+                lambda: self._is_flushing or self._bytes >= _FILE_BYTES,
                 self._due - time.monotonic(),
             )
             count = size = 0
-            while count < len(self._waiting) and size < _PIECE_BYTES:
+            while count < len(self._waiting) and size < _FILE_BYTES:
                 count, size = count + 1, size + self._waiting[count][0].size + _BYTES_PER_BATCH
             if count == len(self._waiting):
                 self._due = time.monotonic() + _DELAY_SECONDS

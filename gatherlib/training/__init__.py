@@ -1,1 +1,1 @@
-"""Steps and epochs over a real loader: accumulation windows, and the count of its batches."""
+"""Steps and epochs of a loader: `accumulation` yields each `window`, and `counting` plans."""

@@ -9,16 +9,16 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 from torch import Tensor
 
-from gatherlib import engine
-from gatherlib.errors import GatherError
+from gatherlib.errors import ArgumentError, GatherError
+from gatherlib.exchange import engine
 from gatherlib.groups import as_group
-from gatherlib.loading import fingerprint, position, randomness, samplers
-from gatherlib.loading.dealing import samples_in
 from gatherlib.loading.loader import PreparedLoader, prepared_in
-from gatherlib.loading.options import Replay
 from gatherlib.loading.prepare import prepare
-from gatherlib.loading.steps import Step
-from gatherlib.payload.packing import select_rows
+from gatherlib.loading.resume import Resume, from_position, position_after
+from gatherlib.loading.sources import fingerprint, random_state, samplers
+from gatherlib.passes.step import Step
+from gatherlib.passes.turns import samples_in
+from gatherlib.payload.rows import select_rows
 from gatherlib.planning.steps import Schedule, Tail, check_count
 from gatherlib.training.window import Window
 
@@ -58,10 +58,10 @@ def accumulate(
     prepared = prepared_in(loader)
     if prepared is None:
         if as_group(None).size > 1:
-            raise GatherError("Every rank would train on all the data. Pass `prepare(loader)`.")
+            raise ArgumentError("Every rank would train on all the data. Pass `prepare(loader)`.")
         prepared = prepare(loader)
     if not prepared.even_steps:
-        raise GatherError(
+        raise ArgumentError(
             "`accumulate` needs every rank in every step. Prepare the loader without "
             "even_steps=False or balance=True."
         )
@@ -100,19 +100,19 @@ class Accumulation(Generic[T]):
             "format": _FORMAT,
             "plan": self._plan(),
             "progress": asdict(self._progress),
-            "position": position.after(self._latest) if self._latest else self._loaded,
+            "position": self._position(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on with the batches that the saved run would have had next."""
         if not isinstance(state, Mapping) or state.get("format") != _FORMAT:
-            raise GatherError("This is not a `state_dict` of this version of `accumulate`.")
+            raise ArgumentError("This is not a `state_dict` of this version of `accumulate`.")
         plan = self._plan()
         if changes := [key for key in plan if state["plan"].get(key) != plan[key]]:
             found = ", ".join(
                 f"{key} was {state['plan'].get(key)}, is {plan[key]}" for key in changes
             )
-            raise GatherError(f"The plan has changed: {found}. Resume with the saved run's plan.")
+            raise ArgumentError(f"The plan has changed: {found}. Resume with the saved run's plan.")
         self._progress = _Progress(**state["progress"])
         self._latest, self._loaded = None, state["position"]
 
@@ -135,9 +135,13 @@ class Accumulation(Generic[T]):
                     raise schedule.never_ends(step.number + 1)
                 held = []
 
+    def _position(self) -> Mapping[str, Any] | None:
+        latest = self._latest
+        return position_after(latest, self._loader.resumable_by) if latest else self._loaded
+
     def _plan(self) -> dict[str, Any]:
         loader, original = self._loader, self._loader.original
-        is_comparable = loader.dealer.is_indexed and not loader.sharded
+        is_comparable = samplers.is_indexed(original) and not loader.sharded
         return asdict(self._schedule) | {
             "batches_per_epoch": self._given_length,
             "ranks": loader.group.size,
@@ -147,15 +151,15 @@ class Accumulation(Generic[T]):
 
     def _batches(self) -> Iterator[tuple["_Epoch", Step, T]]:
         loader, limit, length = self._loader, self._schedule.epoch_limit, self._progress.length
-        saved = self.state_dict()["position"]
-        replay = position.replay_of(saved, loader) if saved else Replay()
+        saved = self._position()
+        resume = from_position(saved, loader.resumable_by) if saved else Resume()
         for epoch in naturals(self._progress.epoch):
             if limit is not None and epoch >= limit:
                 return
             loader.set_epoch(epoch)
             now = _Epoch(epoch, self._length(epoch, length), length)
-            record, batches = loader.start(replay)
-            length = replay.steps
+            batches = loader.start_pass(resume)
+            length = resume.steps
             for step, batch in batches:
                 length = step.number + 1
                 if epoch == 0:
@@ -164,8 +168,7 @@ class Accumulation(Generic[T]):
             if not length and (limit is None or now.earlier_length):
                 raise _used_up(epoch) if epoch else self._schedule.never_ends(0)
             # Each epoch draws on from the one before, whatever random numbers the model has used.
-            assert record.shared_random
-            replay = Replay(record.shared_random.states[: randomness.GLOBAL_SOURCES])
+            resume = Resume(batches.random.states[: random_state.GLOBAL_RNGS])
 
     def _length(self, epoch: int, earlier: int | None) -> int | None:
         if self._given_length is not None and epoch == 0:
@@ -177,7 +180,7 @@ class Accumulation(Generic[T]):
     def _check_given_length(self, batches: int, ends: bool) -> None:
         given = self._given_length
         if given is not None and (batches == given) != ends:
-            raise GatherError(
+            raise ArgumentError(
                 f"batches_per_epoch is {given}, but the epoch has {batches if ends else 'more'}. "
                 "Take it from `count_batches` of the prepared loader, or leave it out."
             )
@@ -192,7 +195,7 @@ class Accumulation(Generic[T]):
                 return samples, samples, all(step.rows is not None for step, _ in real)
             return samples, _total(self._count(_real_rows(*pair)) for pair in real), True
 
-        call = engine.Call(f"counting window {before.step + 1}", last.order)
+        call = engine.Call(f"counting window {before.step + 1}", last.pass_fingerprint)
         samples, counts, known = zip(
             *engine.share_result(self._loader.group, call, own_counts), strict=True
         )
@@ -235,7 +238,7 @@ def _total(counts: Iterable[Any]) -> float:
     total: Any = sum(c.sum() if isinstance(c, (Tensor, np.ndarray)) else c for c in counts)
     total = total.item() if hasattr(total, "item") else total
     if not 0 <= total < math.inf:
-        raise GatherError(f"`count` must return numbers from 0 up, but they add up to {total}.")
+        raise ArgumentError(f"`count` must return numbers from 0 up, but they add up to {total}.")
     return total  # type: ignore[no-any-return]
 
 

@@ -1,6 +1,5 @@
 """The batches of one optimizer step."""
 
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -9,9 +8,9 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from gatherlib.errors import GatherError
-from gatherlib.loading import loops
 from gatherlib.loading.loader import PreparedLoader
-from gatherlib.loading.steps import Pass, Step
+from gatherlib.loading.reader import LoopIterator
+from gatherlib.passes.step import Step
 
 T = TypeVar("T")
 
@@ -40,7 +39,9 @@ class Window(Generic[T]):
         return len(self._batches)
 
     def __iter__(self) -> Iterator[T]:
-        return self._iterate(loops.now())
+        # To a gather, this is a loop like any other: after it, the window's rows can be gathered.
+        started = f"window {self.step}", self._batches[-1][0].origin
+        return LoopIterator(self._loader.log, lambda: (*started, self._steps()))
 
     @property
     def scale(self) -> float:
@@ -107,18 +108,10 @@ class Window(Generic[T]):
             )
         return self._loader.group.size / self.count if self.count else 0.0
 
-    def _iterate(self, opened_at: int) -> Iterator[T]:
-        # To a gather, a window is a small pass: after its loop, it takes the window's rows.
-        loader, group = self._loader, self._loader.group
-        record = Pass(weakref.ref(loader), group, f"window {self.step}", loader.even_batches, True)
-        with loops.running(record, opened_at) as loop:
-            loop.used_at_first_step = True  # The window has read ahead, and knows each step.
-            try:
-                for position, (step, batch) in enumerate(self._batches):
-                    record.include(step, position * group.size + group.rank)
-                    loop.advance(step)
-                    loader.latest_loop, self._current = loop, step
-                    yield batch
-                record.end()
-            finally:
-                self._current = None
+    def _steps(self) -> Iterator[tuple[Step, T]]:
+        try:
+            for step, batch in self._batches:
+                self._current = step
+                yield step, batch
+        finally:
+            self._current = None

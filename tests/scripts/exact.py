@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 import gatherlib
 
-from test_property import check
+from programs import check
 
 size, backend = [word for word in sys.argv[1:] if not word.startswith("--local_rank")]
 world = gatherlib.init()

@@ -1,4 +1,4 @@
-"""Runs the test scripts that Accelerate ships, with only the class swapped."""
+"""Runs the test scripts that Accelerate ships, with the class swapped, except those of `join`."""
 
 from accelerate.test_utils.scripts import test_distributed_data_loop as data_loop
 from accelerate.test_utils.scripts.external_deps import test_metrics as metrics
@@ -7,9 +7,10 @@ from gatherlib.integrations.accelerate import Accelerator, DataLoaderConfigurati
 
 for module in (data_loop, metrics):
     module.Accelerator, module.DataLoaderConfiguration = Accelerator, DataLoaderConfiguration
+# These hang on CPUs in Accelerate itself, so they are not run.
 for name in dir(data_loop):
-    if name.startswith("test_") and "join" in name:  # They hang on CPUs, in Accelerate itself.
-        setattr(data_loop, name, lambda *arguments: None)
+    if name.startswith("test_") and "join" in name:
+        setattr(data_loop, name, lambda *arguments, name=name: print(f"not run: {name}"))
 # Both scripts end by destroying the group, which the next one needs.
 Accelerator.end_training = lambda self: None
 
@@ -20,4 +21,4 @@ metrics.main()
 metrics.test_gather_for_metrics_with_iterable_dataset()
 metrics.test_gather_for_metrics_with_non_tensor_objects_iterable_dataset()
 Accelerator().gather_for_metrics([])  # A script is sure to exit cleanly after a gather.
-print("Accelerate's scripts pass")
+print("The other tests pass")

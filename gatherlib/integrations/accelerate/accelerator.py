@@ -10,17 +10,17 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.data import DataLoader
 
 import gatherlib
-from gatherlib.gathering import check_lockstep
+from gatherlib.attribution.loops import LOOPS, Loop
 from gatherlib.groups import Group, as_group
 from gatherlib.integrations import micro_batch
-from gatherlib.integrations.accelerate import dealing, metrics
+from gatherlib.integrations.accelerate import metrics
+from gatherlib.integrations.accelerate.config import dispatches
 from gatherlib.integrations.accelerate.loader import (
     ExactDispatcher,
     ExactLoader,
     ExactShard,
     skip_first_batches,
 )
-from gatherlib.loading import loops
 
 
 @dataclass
@@ -61,7 +61,7 @@ class Accelerator(accelerate.Accelerator):
                 )
             places = self.device_placement if device_placement is None else device_placement
             device, config = self.device if places else None, self.dataloader_config
-            cls = ExactDispatcher if dealing.dispatches(data_loader, config, device) else ExactShard
+            cls = ExactDispatcher if dispatches(data_loader, config, device) else ExactShard
             data_loader = cls(data_loader, config, self._mesh(), device, slice_fn_for_dispatch)
         if data_loader not in self._dataloaders:
             self._dataloaders.append(data_loader)
@@ -74,30 +74,26 @@ class Accelerator(accelerate.Accelerator):
         """Every rank's rows, fillers included. Ranks may have different numbers of rows."""
         if self.num_processes == 1:
             return tensor
-        if loop := loops.innermost():
-            check_lockstep(loop.record)
-        group = self._group()
-        return metrics.through_tensors(tensor, lambda data: gatherlib.gather(data, group=group))
+        if loop := LOOPS.candidates()[0]:
+            loop.record.check_lockstep()
+        return gatherlib.gather(metrics.with_lists_as_fields(tensor), group=self._group())
 
     def gather_for_metrics(
         self, input_data: Any, use_gather_object: bool = False, **options: Any
     ) -> Any:
         """`gatherlib.gather_for_metrics`, and its options. Outside a loop, every rank's value."""
-        loop = loops.innermost()
+        loop = LOOPS.candidates()[0]
         self._check_loop(loop)
-
-        def gather(data: Any) -> Any:
-            if "loader" in options or "step" in options:
-                return gatherlib.gather_for_metrics(data, **options)
-            if loop:
-                data = self._repeated_losses.trim(data, loop, self._batch_size_per_rank)
-            elif metrics.is_of_no_loader(data, self._group()):
-                return gatherlib.gather(data, group=self._group(), **options)
-            return gatherlib.gather_for_metrics(data, **options)
-
-        if use_gather_object:
-            return gather(metrics.as_objects(input_data))
-        return metrics.through_tensors(input_data, gather)
+        data = (metrics.as_objects if use_gather_object else metrics.with_lists_as_fields)(
+            input_data
+        )
+        if "loader" in options or "step" in options:
+            pass
+        elif loop:
+            data = self._repeated_losses.trim(data, loop, self._batch_size_per_rank)
+        elif metrics.is_of_no_loader(data, self._group()):
+            return gatherlib.gather(data, group=self._group(), **options)
+        return gatherlib.gather_for_metrics(data, **options)
 
     @contextmanager
     def join_uneven_inputs(
@@ -150,7 +146,7 @@ class Accelerator(accelerate.Accelerator):
         total = loader.total_batch_size if isinstance(loader, ExactLoader) else None
         return total and total // loader.prepared.group.size
 
-    def _check_loop(self, loop: loops.Loop | None) -> None:
+    def _check_loop(self, loop: Loop | None) -> None:
         config = self.parallelism_config
         if config and config.sp_enabled:
             raise gatherlib.GatherError(

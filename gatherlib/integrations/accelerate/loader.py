@@ -15,10 +15,10 @@ from torch.utils.data import DataLoader
 
 from gatherlib.errors import GatherError
 from gatherlib.groups import as_group
-from gatherlib.integrations.accelerate import dealing
-from gatherlib.loading import position
+from gatherlib.integrations.accelerate.config import batch_size_of, plan, with_accelerates_sampler
 from gatherlib.loading.loader import PreparedLoader
-from gatherlib.loading.options import Replay
+from gatherlib.loading.resume import Resume, from_position, position_after
+from gatherlib.loading.sources import random_state, samplers
 
 
 class ExactLoader:
@@ -39,13 +39,13 @@ class ExactLoader:
         self.iteration, self.skip_batches, self.end_of_dataloader = 0, 0, False
         self._position: Mapping[str, Any] | None = None
         dispatch = isinstance(self, DataLoaderDispatcher)
-        self._plain = dealing.with_accelerates_sampler(loader, config, as_group(mesh), dispatch)
+        self._plain = with_accelerates_sampler(loader, config, as_group(mesh), dispatch)
         _ = self.prepared  # A bad configuration should show now.
 
     @cached_property
     def prepared(self) -> PreparedLoader[Any]:
         group = as_group(self.torch_device_mesh)
-        loader, options = dealing.plan(self._plain, self.config, group, self.device, self._slice_fn)
+        loader, options = plan(self._plain, self.config, group, self.device, self._slice_fn)
         return PreparedLoader(loader, group, replace(options, skip_steps=self.skip_batches))
 
     def reconfigure(self, even_batches: bool | None) -> None:
@@ -58,14 +58,16 @@ class ExactLoader:
     def _iterate(self, batches: Any) -> Iterator[Any]:
         prepared, saved, self._position = self.prepared, self._position, None
         self.set_epoch(self.iteration)
-        if self.use_stateful_dataloader and not prepared.next_replay:
-            prepared.next_replay = position.replay_of(saved, prepared) if saved else Replay()
+        if self.use_stateful_dataloader and not prepared.next_resume:
+            prepared.next_resume = (
+                from_position(saved, prepared.resumable_by) if saved else Resume()
+            )
         self.end_of_dataloader = False
         self.gradient_state._add_dataloader(self)
         try:
             with closing(batches):
                 for batch in batches:
-                    self.end_of_dataloader = prepared.step.is_own_last
+                    self.end_of_dataloader = prepared.step.origin.is_complete
                     yield batch
             self.iteration += 1
         finally:
@@ -82,13 +84,13 @@ class ExactLoader:
         """The position after the latest batch. Unless the data is sharded, any rank's will do."""
         if not self.use_stateful_dataloader:
             raise GatherError("`state_dict` needs `use_stateful_dataloader=True`.")
-        loop, within, epoch = self.prepared.latest_loop, self._position, self.iteration
+        loop, within, epoch = self.prepared.log.latest_loop, self._position, self.iteration
         if loop and loop.step and not within:
             if not self.end_of_dataloader:
-                within = position.after(loop.step)
-            elif not loop.ended:
+                within = position_after(loop.step, self.prepared.resumable_by)
+            elif not loop.has_ended:
                 epoch += 1
-        generators = position.own_generators(self.prepared)
+        generators = random_state.to_text(random_state.states_of(self._own_generators()))
         return {"format": 1, "epoch": epoch, "position": within, "generators": generators}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -97,9 +99,12 @@ class ExactLoader:
                 "This loader state is not of this version of gatherlib's Accelerator. Load it with "
                 "the class that saved it, or remove it and use `skip_first_batches`."
             )
-        position.restore_own_generators(self.prepared, state["generators"])
+        random_state.set_states(self._own_generators(), random_state.from_text(state["generators"]))
         self.iteration, self._position = state["epoch"], state["position"]
-        self.prepared.latest_loop = None
+        self.prepared.log.latest_loop = None
+
+    def _own_generators(self) -> list[random_state.Rng]:
+        return samplers.generators_of(self.prepared.original)[random_state.GLOBAL_RNGS :]
 
     @property
     def step(self) -> Any:
@@ -113,7 +118,7 @@ class ExactLoader:
 
     @property
     def total_batch_size(self) -> int | None:
-        size = dealing.batch_size_of(self.base_dataloader)
+        size = batch_size_of(self.base_dataloader)
         return (
             size if size is None or self.config.split_batches else size * self.prepared.group.size
         )

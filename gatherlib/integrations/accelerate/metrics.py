@@ -1,27 +1,37 @@
 """Where Accelerate reads data differently from gatherlib, and its users rely on that."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from accelerate.utils import recursively_apply
 from torch import Tensor
 
 import gatherlib
-from gatherlib import attribution, engine
+from gatherlib.attribution import rule
+from gatherlib.attribution.loops import LOOPS, Loop
+from gatherlib.exchange import engine
 from gatherlib.groups import Group
-from gatherlib.loading import loops
+from gatherlib.payload import containers
+from gatherlib.payload.containers import Container, Fields
+from gatherlib.payload.rows import row_counts, split
+from gatherlib.payload.tree import flatten, map_fields, unflatten
 
 
-def through_tensors(data: Any, gather: Callable[[Any], Any]) -> Any:
-    """Gather `data`. If it holds only tensors, its lists are structure, whatever their lengths."""
-    if type(data) is Tensor or not (_holds_only_tensors(data) and _holds_list(data)):
-        return gather(data)
-    # As a dict, a list keeps its places in the error messages, and is never taken for rows.
-    gathered = gather(_lists_as_dicts(data))
-    return None if gathered is None else _lists_restored(data, gathered)
+def with_lists_as_fields(data: Any) -> Any:
+    """If `data` holds only tensors, its lists are structure, whatever their lengths."""
+
+    def describe(container: Any) -> Container:
+        if type(container) is list:
+            return Container("list", lambda items: Fields(items.values()))
+        return containers.of_class(container)
+
+    if type(data) is Tensor:
+        return data
+    tree = flatten(data, _holds_no_fields, describe)
+    has_list = any(x.name == "list" for x in tree.values() if type(x) is Container)
+    return unflatten(tree) if has_list and _holds_only_tensors(tree) else data
 
 
 def as_objects(data: Any) -> Any:
@@ -34,16 +44,16 @@ def as_objects(data: Any) -> Any:
 
 def is_of_no_loader(data: Any, group: Group) -> bool:
     """Outside any loop: whether this is a plain value, for which every rank's entry counts."""
-    candidates = loops.recent()
+    _, candidates = LOOPS.candidates()
     if not candidates:
         return True
     loop = candidates[0]
-    record, rows = loop.record, _most_rows(data)
-    fits = [attribution.fits(data, x) for x in candidates if x.record.group is group]
+    rows = max((count or 0 for _, count in row_counts(split(data, None))), default=0)
+    fits = [rule.is_whole_pass(data, x) for x in candidates if x.record.group is group]
     # Rows per batch or per token, or batches that were listed first, would bring their filler.
-    has_rows = rows > 1 or (rows == 1 and any(run.size == 1 for run in record.runs))
-    is_of_pass = has_rows and (not loop.is_settled or 1 < rows == record.steps)
-    notes = engine.share(group, "gathering after a loop", (fits, is_of_pass, record.has_padding))
+    has_rows = rows > 1 or (rows == 1 and any(run.size == 1 for run in loop.runs))
+    is_of_pass = has_rows and (not loop.was_used or 1 < rows == loop.steps)
+    notes = engine.share(group, "gathering after a loop", (fits, is_of_pass, loop.has_padding))
     fit, of_pass, padding = zip(*notes, strict=True)
     if any(map(all, zip(*fit, strict=False))):
         return False
@@ -55,13 +65,6 @@ def is_of_no_loader(data: Any, group: Group) -> bool:
             "the data does not come from the loop, use `accelerator.gather`."
         )
     return True
-
-
-def _most_rows(data: Any) -> int:
-    if isinstance(data, (list, np.ndarray, Tensor)):
-        return len(data) if getattr(data, "ndim", 1) else 0
-    children = _children(data) if isinstance(data, (Mapping, tuple)) else ()
-    return max(map(_most_rows, children), default=0)
 
 
 @dataclass
@@ -79,9 +82,9 @@ class RepeatedLosses:
     """Cuts `loss.repeat(batch_size)` down to the samples of a short batch."""
 
     def __init__(self) -> None:
-        self._passes: WeakKeyDictionary[loops.Loop, _History] = WeakKeyDictionary()
+        self._passes: WeakKeyDictionary[Loop, _History] = WeakKeyDictionary()
 
-    def trim(self, data: Any, loop: loops.Loop, batch_size: Callable[[], int | None]) -> Any:
+    def trim(self, data: Any, loop: Loop, batch_size: Callable[[], int | None]) -> Any:
         history = self._passes.get(loop) or self._passes.setdefault(loop, _History(batch_size()))
         size, full = loop.step.size if loop.step else None, history.batch_size
         if not (size and full) or (size >= full and history.step not in (0, loop.steps)):
@@ -98,7 +101,8 @@ class RepeatedLosses:
             is_repeat = _is_constant(now) and _is_constant(history.first.get(history.turn, now))
             return tensor[:size] if is_repeat else tensor
 
-        return recursively_apply(trim_one, data) if _holds_only_tensors(data) else data
+        is_tensors = _holds_only_tensors(flatten(data, _holds_no_fields))
+        return map_fields(trim_one, data) if is_tensors else data
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RepeatedLosses, ()
@@ -108,31 +112,10 @@ def _is_constant(tensor: Tensor | None) -> bool:
     return tensor is not None and bool((tensor == tensor[0]).all() or tensor.isnan().all())
 
 
-def _children(data: Any) -> Any:
-    return data.values() if isinstance(data, Mapping) else data
+def _holds_no_fields(container: Any, _: object) -> bool:
+    is_list = isinstance(container, list)
+    return is_list and (isinstance(container, gatherlib.Rows) or not container)
 
 
-def _holds_only_tensors(data: Any) -> bool:
-    if isinstance(data, gatherlib.Rows) or not isinstance(data, (Mapping, list, tuple)):
-        return isinstance(data, Tensor)
-    return bool(data) and all(map(_holds_only_tensors, _children(data)))
-
-
-def _holds_list(data: Any) -> bool:
-    is_leaf = isinstance(data, Tensor)
-    return not is_leaf and (isinstance(data, list) or any(map(_holds_list, _children(data))))
-
-
-def _lists_as_dicts(data: Any) -> Any:
-    if isinstance(data, Tensor):
-        return data
-    items = data.items() if isinstance(data, Mapping) else enumerate(data)
-    return {key: _lists_as_dicts(value) for key, value in items}
-
-
-def _lists_restored(model: Any, gathered: Any) -> Any:
-    def leaves(node: Any) -> list[Tensor]:
-        return [node] if isinstance(node, Tensor) else [t for v in node.values() for t in leaves(v)]
-
-    tensors = iter(leaves(gathered))
-    return recursively_apply(lambda _: next(tensors), model)
+def _holds_only_tensors(tree: Any) -> bool:
+    return all(isinstance(node, (Tensor, Container)) for node in tree.values())

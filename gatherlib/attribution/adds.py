@@ -1,0 +1,96 @@
+"""Checks that a `Collector` or a `Mean` has seen each real batch of one pass, once."""
+
+import logging
+from typing import Any
+
+from gatherlib.attribution import rule
+from gatherlib.attribution.loops import LOOPS, LoaderLog
+from gatherlib.errors import GatherError
+from gatherlib.exchange.headers import Call
+from gatherlib.passes.record import Pass
+from gatherlib.passes.step import Step
+
+_log = logging.getLogger("gatherlib")
+
+
+class AddTracker:
+    """One for each Collector or Mean. `owner` is that word, for messages."""
+
+    def __init__(self, owner: str, log: LoaderLog, is_resumable: bool = False) -> None:
+        self._owner, self._loader_log, self._is_resumable = owner, log, is_resumable
+        self._number = log.accumulators = log.accumulators + 1
+        self._record: Pass | None = None
+        self._latest_step = -1
+        self._real_batches = 0
+        self._fault: str | None = None
+
+    def admit(self, step: Step | None) -> Step | None:
+        """The step that an `add` is for, or None to skip it. Call `enter` once it is kept."""
+        if step is None:
+            step = rule.latest_step(rule.latest_loop(self._loader_log))
+        else:
+            rule.named_step(step, self._loader_log)
+        if self._record is None and not self._is_resumable:
+            step.origin.check_nothing_skipped()
+        if self._record not in (None, step.origin):
+            raise GatherError(
+                f"This {self._owner} holds an earlier pass over the loader. Make a new one for "
+                "each pass."
+            )
+        if step.number <= self._latest_step:
+            # This may happen on one rank alone. The closing call can tell them all.
+            if self._fault is None:
+                self._fault = (
+                    f"This {self._owner} was given step {step.number} twice, or out of order. Call "
+                    "`add` once for each batch, with all of that batch's data. If batches are "
+                    "read ahead, pass each one's `loader.step` as `step=`."
+                )
+                _log.error("%s It will refuse to give a result.", self._fault)
+            return None
+        return step
+
+    def enter(self, step: Step) -> None:
+        """Count the batch of `step` as added."""
+        if self._record is None:
+            LOOPS.note_used(step.origin)
+        self._record, self._latest_step = step.origin, step.number
+        self._real_batches += not step.filler
+
+    def call(self, method: str, partial: bool, **options: Any) -> Call:
+        """Describe the closing call, for the ranks to compare."""
+        record = self.record()
+        LOOPS.note_used(record)
+        owner = f"the loader's {self._owner} number {self._number}"
+        where = f"{method}({'partial=True' * partial}) of {owner}, for {record.name}"
+        return Call(
+            where, record.fingerprint if record.is_complete and not partial else 0, **options
+        )
+
+    def check_complete(self, partial: bool) -> None:
+        """Raise GatherError unless this rank has added each of its batches once."""
+        record = self.record()
+        record.check_exact()
+        if not self._is_resumable:
+            record.check_nothing_skipped()
+        if partial:
+            return
+        if self._fault:
+            raise GatherError(f"{self._fault} `partial=True` gives each batch's first data.")
+        if not record.is_complete:
+            raise GatherError(
+                f"The pass has not ended, so this {self._owner} holds only a part of it. Finish "
+                "the loop, or pass `partial=True` to get that part."
+            )
+        if self._real_batches != record.real_batches:
+            raise GatherError(
+                f"This {self._owner} was given {self._real_batches} of this rank's "
+                f"{record.real_batches} batches. Call `add` for every batch, or pass "
+                "`partial=True` to get those that it has."
+            )
+
+    def record(self) -> Pass:
+        """Return the pass. A rank that had no batch has added nothing, and takes the latest."""
+        record = self._record or self._loader_log.latest_pass
+        if record is None:
+            raise GatherError("This loader has not been read yet. Make this call after its loop.")
+        return record

@@ -1,0 +1,105 @@
+"""The one path of every gather: pack, exchange headers, check, deliver, merge."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from gatherlib.exchange import headers, plans
+from gatherlib.exchange.headers import Call as Call
+from gatherlib.exchange.wire import Exchange
+from gatherlib.groups import Group
+from gatherlib.payload.merge import Merge
+from gatherlib.payload.packing import RankPayload, pack
+from gatherlib.payload.rows import Rows
+
+T = TypeVar("T")
+
+_CONFIRMED_BYTES = 128 << 20  # One rank alone may lack the memory for a larger result.
+
+
+def run(
+    group: Group, call: Call, make_payload: Callable[[], RankPayload], if_empty: Any = None
+) -> Any:
+    """Return all ranks' payloads, joined. If `make_payload` fails on one rank, all raise."""
+    cause = timeout = None
+    try:
+        timeout = call.checked_timeout()
+        call.check_dst(group.size)
+        batches, template = make_payload()
+        blocks = [block for batch in batches for block in batch.buffers]
+        header = headers.write(call, batches, list(map(len, blocks)))
+    except Exception as error:  # The others are waiting: tell them before raising it.
+        cause, blocks = error, []
+        header = headers.write(call, [], [], error)
+    exchange = Exchange(group, header, blocks, timeout)
+    try:
+        received = headers.read([frame.header for frame in exchange.frames], cause)
+    finally:
+        cause = None  # Or its traceback and this frame would keep each other, and the loop, alive.
+    arranged = plans.arrange(received, call)
+    receives = call.dst is None or call.dst == group.rank
+    if arranged is None:
+        return if_empty if receives else None
+    plan, order = arranged
+    sizes = [header.sizes for header in received]
+
+    def allocate() -> Merge | None:
+        return Merge(plan, order, sizes, group.direct_device) if receives else None
+
+    is_huge = plan.dense_bytes > _CONFIRMED_BYTES
+    merge = confirmed(group, "allocating a result", allocate, timeout) if is_huge else allocate()
+    exchange.deliver(merge.targets if merge else None, call.dst)
+
+    def result() -> Any:
+        return merge and merge.result(template, call.pad_value)
+
+    # A class may be missing on one rank alone. That costs a round to find out, once per class.
+    if not plan.classes or (plan.classes, call.dst) in group.state.classes:
+        return result()
+    value = confirmed(group, f"rebuilding the result of {call.where}", result, timeout)
+    group.state.classes.add((plan.classes, call.dst))
+    return value
+
+
+def confirmed(group: Group, where: str, action: Callable[[], T], timeout: float | None = None) -> T:
+    """Do something local, then make sure that it worked on every rank."""
+    results = []
+
+    def make_payload() -> RankPayload:
+        results.append(action())
+        return RankPayload([], {})
+
+    run(group, Call(where, timeout=timeout), make_payload)
+    return results[0]
+
+
+def share(group: Group, where: str, value: T, timeout: float | None = None) -> list[T]:
+    """Every rank's `value`."""
+    return share_result(group, Call(where, timeout=timeout), lambda: value)
+
+
+def share_result(group: Group, call: Call, compute: Callable[[], T]) -> list[T]:
+    """What `compute` returns on each rank. If it fails on one, every rank raises."""
+    values: list[T] = run(
+        group, call, lambda: RankPayload([pack({(): Rows([compute()])}, group.rank)], {})
+    )
+    return values
+
+
+def from_first(groups: Sequence[Group], where: str, compute: Callable[[], T]) -> T:
+    """Return what `compute` gives on the rank that is first in all `groups`."""
+    if not groups:
+        return compute()
+    *inner, outer = groups
+    values: list[Any] = share_result(
+        outer, Call(where), lambda: None if outer.rank else from_first(inner, where, compute)
+    )
+    return values[0]  # type: ignore[no-any-return]
+
+
+def refuse(group: Group, error: Exception, timeout: float | None) -> None:
+    """Raise `error` on every rank, in place of a gather that the others may be making."""
+
+    def fail() -> RankPayload:
+        raise error
+
+    run(group, Call("", timeout=timeout), fail)

@@ -1,0 +1,41 @@
+"""Fills a short batch with its own samples, for `even_batches=True`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from gatherlib.errors import ArgumentError
+from gatherlib.loading.sources.copying import copy_batch
+from gatherlib.payload.rows import common_rows, select_rows
+
+
+def padded(items: Any, size: int | None) -> Any:
+    """Repeat indices, samples or row numbers up to `size`.
+
+    >>> padded([7, 8], 5)
+    [7, 8, 7, 8, 7]
+    """
+    if size is None or not 0 < len(items) < size:
+        return items
+    return [items[position % len(items)] for position in range(size)]
+
+
+@dataclass(frozen=True)
+class PaddingCollate:
+    """Wraps a `collate_fn`, to fill short batches with the real rows first."""
+
+    collate: Callable[[Any], Any]
+    size: int
+
+    def __call__(self, samples: Any) -> Any:
+        is_list = isinstance(samples, list)
+        if is_list and not 0 < len(samples) < self.size:
+            return self.collate(samples)
+        # Padding after collating is safe even if `collate_fn` sorts its samples.
+        batch = self.collate(copy_batch(samples))
+        rows = common_rows(batch)
+        if rows and (rows == len(samples) or not is_list):
+            return select_rows(batch, padded(list(range(rows)), self.size), rows)
+        if not is_list:
+            raise ArgumentError("This batch cannot be padded. Use even_batches=False.")
+        return self.collate(padded(samples, self.size))

@@ -1,0 +1,152 @@
+"""Looks inside a loader for the samplers that decide its order, however they are wrapped."""
+
+import copy
+from collections.abc import Iterable, Iterator, Sized
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, Sampler
+
+from gatherlib.errors import ArgumentError
+from gatherlib.loading.sources import random_state
+
+
+class Uncopyable(ArgumentError):
+    """A sampler holds something like a lock or an open file."""
+
+
+def parts_of(loader: Any) -> list[Any]:
+    """The loader, its samplers and its streams, each before whatever wraps it."""
+    seen = {id(loader)}
+    # What a map-style data set holds has no say in the order.
+    if isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset):
+        seen.add(id(loader.dataset))
+
+    def walk(part: Any) -> Iterator[Any]:
+        for value in attributes_of(part):
+            if id(value) not in seen and _may_decide_order(value):
+                seen.add(id(value))
+                yield from walk(value)
+        yield part
+
+    return list(walk(loader))
+
+
+def attributes_of(part: Any) -> Iterator[Any]:
+    for name, value in getattr(part, "__dict__", {}).items():
+        is_list = type(value) in (list, tuple) and value
+        if is_list and isinstance(value[0], (Sampler, IterableDataset, DataLoader)):
+            yield from value
+        elif name != "_iterator":  # A DataLoader's running workers
+            yield value
+
+
+def generators_of(loader: Any) -> list[random_state.Rng]:
+    """The global generators, then those that the loader and its parts hold."""
+    return random_state.rngs_in(value for part in parts_of(loader) for value in attributes_of(part))
+
+
+def epoch_listeners(loader: Any) -> list[Any]:
+    """The parts that have `set_epoch`. Wrappers come last, so what they pass on prevails."""
+    parts: list[Any] = [getattr(loader, "dataset", None), *parts_of(loader)]
+    return list({id(part): part for part in parts if hasattr(part, "set_epoch")}.values())
+
+
+def length_of(value: Any) -> int | None:
+    """Loaders and batch samplers have a `__len__` even where they have no length."""
+    try:
+        # A DataLoader remembers that it was asked, and later warns if its stream is longer.
+        return len(copy.copy(value) if type(value) is DataLoader else value)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def is_stock(loader: Any) -> bool:
+    """Whether it iterates as DataLoader does. A subclass may drop, add or reorder batches."""
+    return isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
+
+
+def is_indexed(loader: Any) -> bool:
+    return is_stock(loader) and not is_stream(loader)
+
+
+def is_stream(loader: Any) -> bool:
+    return isinstance(getattr(loader, "dataset", None), IterableDataset)
+
+
+def slot_of(loader: Any) -> str:
+    """The attribute of a map-style DataLoader that yields one item for each batch."""
+    return "sampler" if loader.batch_sampler is None else "batch_sampler"
+
+
+def has_length(sampler: Any) -> bool:
+    """It does not call `__len__`, which in some samplers draws a whole pass to count it."""
+    return isinstance(sampler.sampler if type(sampler) is BatchSampler else sampler, Sized)
+
+
+@contextmanager
+def rehearsal(sampler: Any, dataset: Any) -> Iterator[Any]:
+    """A copy to draw from without a trace. A sampler may count its passes, or shuffle itself."""
+    try:
+        double = copy.deepcopy(sampler, {id(dataset): dataset})
+    except TypeError as error:
+        raise Uncopyable(
+            f"The sampler cannot be copied ({error}), so its batches cannot be seen in advance. "
+            "Give the number yourself."
+        ) from error
+    with random_state.untouched(random_state.rngs_in([])):
+        yield double
+
+
+def splitting_samplers(loader: Any, ranks: int) -> list[DistributedSampler[Any]]:
+    """The DistributedSamplers that would split the data across the ranks."""
+    found = [
+        part
+        for part in parts_of(loader)
+        if isinstance(part, DistributedSampler) and part.num_replicas > 1
+    ]
+    for sampler in found:
+        name = type(sampler).__name__
+        if sampler.num_replicas != ranks:
+            raise ArgumentError(
+                f"The loader's {name} splits the data {sampler.num_replicas} ways, but the group "
+                f"has {ranks} ranks. Remove the sampler: `prepare` does the splitting."
+            )
+        is_subclass = type(sampler).__iter__ is not DistributedSampler.__iter__
+        if is_subclass and abs(sampler.num_samples * ranks - _population(sampler)) >= ranks:
+            raise ArgumentError(
+                f"The loader's {name} does more than split the data, so its padding cannot be "
+                "told from its samples. Build it with `num_replicas=1, rank=0`: `prepare` does "
+                "the splitting."
+            )
+    return found
+
+
+@contextmanager
+def unsplit(samplers: list[DistributedSampler[Any]]) -> Iterator[None]:
+    """For the block, make the samplers yield what they would in a world of one.
+
+    They are changed in place, since a wrapper of any kind may hold them.
+    """
+    saved = [(s.num_replicas, s.rank, s.num_samples, s.total_size) for s in samplers]
+    for s in samplers:
+        s.num_replicas, s.rank, s.num_samples, s.total_size = 1, 0, _population(s), _population(s)
+    try:
+        yield
+    finally:
+        for s, settings in zip(samplers, saved, strict=True):
+            s.num_replicas, s.rank, s.num_samples, s.total_size = settings
+
+
+def _population(sampler: DistributedSampler[Any]) -> int:
+    assert isinstance(sampler.dataset, Sized)
+    return len(sampler.dataset)
+
+
+def _may_decide_order(value: Any) -> bool:
+    return (
+        isinstance(value, Iterable)
+        and hasattr(value, "__dict__")
+        and not isinstance(value, (Tensor, type))
+    )

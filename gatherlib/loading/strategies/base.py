@@ -1,0 +1,44 @@
+"""What a way of dealing must do."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from gatherlib.groups import Group
+from gatherlib.loading.resume import Resume
+from gatherlib.loading.sources.base import Loaded, Reading, Source
+from gatherlib.passes.turns import Turn
+
+Draw = Callable[[Iterator[Turn]], tuple[Iterator[Turn], Turn | None]]
+"""Draws turns ahead, with the ranks' shared random numbers. Returns them, and the last if drawn."""
+
+
+class Dealt(NamedTuple):
+    turns: Iterator[Loaded]
+    in_lockstep: bool
+    """Whether every rank is sure to run every step."""
+    last_turn: Turn | None = None
+
+
+class Strategy(ABC):
+    shares_data = True
+    """Whether all ranks draw the same batches."""
+
+    def __init__(self, group: Group, source: Source, even_steps: bool) -> None:
+        self.group, self.source, self.even_steps = group, source, even_steps
+
+    @abstractmethod
+    def deal(self, name: str, reading: Reading, resume: Resume, draw: Draw) -> Dealt:
+        """Return this rank's share of the pass `name`. Every rank must call."""
+
+    @abstractmethod
+    def steps(self, batches: list[int]) -> int | None:
+        """Return this rank's steps, if they are known, given the batches in each rank's source."""
+
+    def lengths(self, stored: int) -> list[int] | None:
+        """Return the argument for `steps`, if it is known without communication."""
+        length = self.source.length()
+        return None if length is None else [max(length - stored, 0)]
+
+    def share_lengths(self) -> None:  # noqa: B027
+        """Every rank calls it whenever the length of its source may have changed."""

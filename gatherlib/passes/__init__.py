@@ -1,0 +1,5 @@
+"""Who gets which batch, and the record of it. Nothing here loads data or communicates.
+
+`turns` is the arithmetic of dealing. A `Step` describes one batch that was yielded, and `record`
+holds what a rank knows of a whole pass.
+"""

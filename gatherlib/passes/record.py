@@ -1,0 +1,86 @@
+"""The record of one pass. Gathers read it, and infer nothing."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from gatherlib.errors import GatherError
+from gatherlib.groups import Group
+from gatherlib.passes.turns import Turn
+
+
+@dataclass(eq=False)
+class Pass:
+    """One iteration over a prepared loader, as this rank sees it.
+
+    Only `loading.reader.PassReader` writes to it, through `note` and `end`.
+    """
+
+    name: str
+    """The same on every rank."""
+    loader_id: int
+    group: Group
+    even_batches: bool
+    in_lockstep: bool
+    """Whether every rank is sure to run every step."""
+    random_at_start: list[Any]
+    resume: object
+    """What it was started with, so that whoever asked for the pass can know it."""
+    stored_batches: int
+    """Those that a resumed Collector has, and that are skipped."""
+    last_turn: Turn | None
+    """This rank's turn in the last round, once that is drawn."""
+    refusals: list[str]
+    """Why the results cannot be those of one process, as far as the batches have been drawn."""
+
+    fingerprint: int = 0
+    steps: int = 0
+    real_batches: int = 0
+    is_complete: bool = False
+    """Whether this rank has been given all of its batches."""
+
+    def note(self, turn: Turn, is_yielded: bool) -> None:
+        """Record a round, whether or not this rank runs a step in it."""
+        self.steps += is_yielded
+        self.real_batches += is_yielded and not turn.filler
+        if turn.last:
+            self.last_turn = turn._replace(batch=turn.batch._replace(content=None))
+        elif (last := self.last_turn) and last.idle and last.number == turn.number + 1:
+            turn = last  # This rank sits it out, so the loop may never ask for it.
+        self.fingerprint, self.is_complete = turn.pass_fingerprint, turn.last
+
+    def end(self) -> None:
+        self.is_complete = True
+
+    @property
+    def remainder(self) -> int | None:
+        """The real samples in the last round over all ranks, once that is known."""
+        if self.last_turn:
+            return self.last_turn.round_rows
+        return 0 if self.is_complete and self.in_lockstep else None
+
+    @property
+    def batches(self) -> int | None:
+        """The batches of all ranks, with the stored ones, once that is known."""
+        dealt = self.last_turn.batches_dealt if self.last_turn else None
+        return None if dealt is None else self.stored_batches + dealt
+
+    def check_exact(self) -> None:
+        if self.refusals:
+            raise GatherError(self.refusals[0])
+
+    def check_lockstep(self) -> None:
+        """Refuse a gather from the first step on: at the last, some ranks would not be told."""
+        if not self.in_lockstep:
+            raise GatherError(
+                "Some ranks may run fewer steps of this loop than others, and miss a gather. That "
+                "comes with even_steps=False, balance=True, or Accelerate's even_batches=False. "
+                "Use a `Collector` or a `Mean`, or leave that option out."
+            )
+
+    def check_nothing_skipped(self) -> None:
+        if self.stored_batches:
+            raise GatherError(
+                f"This pass skips {self.stored_batches} batches that a Collector has in its "
+                "folder, so any other result of it would be partial. Add these values to that "
+                "Collector, and reduce them after `gather`."
+            )

@@ -1,0 +1,117 @@
+"""A folder's description of its run, and the lock that keeps a second job out."""
+
+import fcntl
+import json
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from gatherlib.errors import GatherError
+from gatherlib.passes.record import Pass
+from gatherlib.storage import batch_files
+
+FORMAT = 1
+_MANIFEST, _LENGTH, _LOCK = "gatherlib.json", "length.json", "lock"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    run: str
+    key: str | None
+    loader: str
+    """What must be the same about the loader, beside the batches that are stored."""
+    random: str
+    pad_value: Any
+    format: int = FORMAT
+
+
+@dataclass
+class Metadata:
+    """The folder's files beside the batches. They change only once there is a result to store."""
+
+    folder: Path
+    litter: list[Path]
+    manifest: Manifest | None = None
+    record: Pass | None = None
+    _has_manifest = _has_length = False
+
+    def update(self, batches: int | None = None) -> None:
+        """Write what has become known, such as that the pass has so many `batches`."""
+        assert self.manifest and self.record
+        while self.litter:
+            self.litter.pop().unlink(missing_ok=True)
+        if not self._has_manifest:
+            _write_json(self.folder, _MANIFEST, asdict(self.manifest))
+            self._has_manifest = True
+        batches = self.record.batches if batches is None else batches
+        if batches is not None and not self._has_length:
+            _write_json(self.folder, _LENGTH, {"run": self.manifest.run, "batches": batches})
+            self._has_length = True
+
+
+def read_manifest(folder: Path) -> Manifest:
+    """Raises GatherError if there is none that this version can read."""
+    try:
+        fields = json.loads((folder / _MANIFEST).read_bytes())
+        if fields["format"] != FORMAT:
+            raise GatherError(
+                f"{folder} has format {fields['format']}, and this gatherlib reads {FORMAT}. "
+                "Upgrade gatherlib."
+            )
+        return Manifest(**fields)
+    except (KeyError, OSError, TypeError, ValueError) as error:
+        raise GatherError(
+            f"{folder} has no readable {_MANIFEST} ({error}), so it is not known what it holds. "
+            "Check the path, or restore that file."
+        ) from error
+
+
+def read_length(folder: Path, run: str) -> int | None:
+    """The batches in the whole pass, if the run got to know that."""
+    try:
+        fields = json.loads((folder / _LENGTH).read_bytes())
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError) as error:
+        raise GatherError(
+            f"{folder / _LENGTH} is damaged. A resumed run writes it again."
+        ) from error
+    return int(fields["batches"]) if fields["run"] == run else None
+
+
+# Each rank locks one byte of the lock file. These are POSIX locks: they end with the process,
+# however it dies, and a loader's forked workers do not inherit them.
+
+
+def check_unlocked(folder: Path) -> None:
+    if (folder / _LOCK).exists():
+        with (folder / _LOCK).open("r+b") as file:
+            try:
+                os.lockf(file.fileno(), os.F_TEST, 0)
+            except (BlockingIOError, PermissionError) as error:
+                raise in_use(folder) from error
+
+
+def lock(folder: Path, rank: int) -> BinaryIO:
+    """Held until the returned file is closed."""
+    folder.mkdir(parents=True, exist_ok=True)
+    file = (folder / _LOCK).open("ab")
+    try:
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, rank)
+    except (BlockingIOError, PermissionError) as error:
+        file.close()
+        raise in_use(folder) from error
+    return file
+
+
+def in_use(folder: Path) -> GatherError:
+    return GatherError(f"Another job is writing to {folder}. Wait for it, or use another folder.")
+
+
+def _write_json(folder: Path, name: str, fields: dict[str, Any]) -> None:
+    def fill(file: BinaryIO) -> str:
+        file.write(json.dumps(fields, indent=1).encode())
+        return name
+
+    batch_files.write_atomically(folder, fill)

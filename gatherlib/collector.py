@@ -4,11 +4,11 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from gatherlib.accumulator import Accumulator
 from gatherlib.attribution import unpadding
-from gatherlib.attribution.adds import AddTracker
 from gatherlib.errors import ArgumentError
 from gatherlib.exchange import engine
-from gatherlib.loading.loader import PreparedLoader, checked_loader
+from gatherlib.loading.loader import PreparedLoader
 from gatherlib.passes.step import Step
 from gatherlib.payload.packing import PackedBatch, RankPayload, in_pieces, template_of
 from gatherlib.payload.rows import split
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from gatherlib.storage.store import FolderStore
 
 
-class Collector:
+class Collector(Accumulator):
     """The results of one pass over `loader`. No rank waits for another until `gather`.
 
     Args:
@@ -47,9 +47,8 @@ class Collector:
         folder: str | os.PathLike[str] | None = None,
         resume: str | None = None,
     ) -> None:
-        loader = checked_loader(loader)
-        self._adds = AddTracker("Collector", loader.log, is_resumable=folder is not None)
-        self._group, self._pad_value = loader.group, pad_value
+        super().__init__(loader, is_resumable=folder is not None)
+        self._pad_value = pad_value
         self._template: Tree = {}
         self._common_layout: Layout = ()
         self._layouts: dict[Layout, Layout] = {}
@@ -58,9 +57,9 @@ class Collector:
         if folder is not None:
             from gatherlib.storage import store
 
-            self._store = store.FolderStore(loader, folder, resume, pad_value)
+            self._store = store.FolderStore(self._loader, folder, resume, pad_value)
             self._common_layout = self._share_layouts(self._store.layouts, None)
-            loader.next_resume = self._store.resume
+            self._loader.next_resume = self._store.resume
         elif resume is not None:
             raise ArgumentError("`resume=` needs `folder=`, the place to resume from.")
 
@@ -75,14 +74,14 @@ class Collector:
             return
         if store:
             store.attach(step.origin)
-        tree = split(data, step.size)
+        tree = split(data, step.size, step.collated)
         for batch in unpadding.pack_step(tree, step, "disk" if store else "memory"):
             layout = self._layouts.get(batch.layout) or self._admit_layout(batch.layout, step)
             batch = PackedBatch(batch.place, layout, batch.buffers)  # Each layout is held once.
             store.put(batch, step.fingerprint) if store else self._batches.append(batch)
         if not self._template:
             self._template = template_of(tree, on_cpu=True)
-        self._adds.enter(step)
+        self._note_added(data, step)
 
     def gather(
         self, dst: int | None = None, *, partial: bool = False, timeout: float | None = None
@@ -100,7 +99,6 @@ class Collector:
         places = sorted(self._share_sizes(partial, timeout)) if self._store else []
 
         def load() -> list[PackedBatch]:
-            self._adds.check_complete(partial)
             return self._store.batch_reader()(places) if self._store else self._batches
 
         return self._run("gather", load, partial, dst=dst, timeout=timeout)
@@ -125,22 +123,21 @@ class Collector:
     ) -> Any:
         # A resumed run may have added nothing, and has only the names of its classes.
         stored = stored_template(self._common_layout) if self._store else {}
-        call = self._adds.call(name, partial, pad_value=self._pad_value, **options)
-        return engine.run(
-            self._group, call, lambda: RankPayload(load(), self._template or stored), []
-        )
+        call = self._closing_call(name, partial, pad_value=self._pad_value, **options)
+        make = self._checked(call, partial, lambda: RankPayload(load(), self._template or stored))
+        return engine.run(self._group, call, make, [])
 
     def _share_sizes(self, partial: bool, timeout: float | None) -> dict[int, int]:
         """The size of every batch on any rank, by its place."""
         store = self._store
 
-        def own_sizes() -> dict[int, int]:
-            sizes = store.sizes() if store else {batch.place: batch.size for batch in self._batches}
-            self._adds.check_complete(partial)
-            return sizes
+        def written_and_checked() -> dict[int, int]:
+            # What was added goes to disk first, even if a check then fails.
+            sizes = store.sizes() if store else {x.place: x.size for x in self._batches}
+            return self._checked(call, partial, lambda: sizes)()
 
-        call = self._adds.call("finish", partial, timeout=timeout)
-        shared = engine.share_result(self._group, call, own_sizes)
+        call = self._closing_call("finish", partial, timeout=timeout)
+        shared = engine.share_result(self._group, call, written_and_checked)
         sizes = {place: size for of_rank in shared for place, size in of_rank.items()}
         if store and not partial:
             engine.share_result(

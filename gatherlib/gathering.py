@@ -1,19 +1,21 @@
 """`gather_for_metrics` and `gather`."""
 
+from collections.abc import Callable
 from typing import Any
 
 from gatherlib.attribution import rule, unpadding
 from gatherlib.attribution.kinds import Field
 from gatherlib.attribution.loops import LOOPS, Loop
 from gatherlib.errors import GatherError
-from gatherlib.exchange import engine
+from gatherlib.exchange import engine, peers
 from gatherlib.exchange.headers import Call
-from gatherlib.groups import GroupLike, as_group
+from gatherlib.groups import Group, GroupLike, as_group
 from gatherlib.loading.loader import PreparedLoader, checked_loader
 from gatherlib.passes.step import Step
 from gatherlib.payload.codecs import dense
 from gatherlib.payload.packing import RankPayload, pack, template_of
 from gatherlib.payload.rows import split
+from gatherlib.payload.summary import Summary
 from gatherlib.payload.tree import unflatten
 
 _Options = tuple[int | None, Any, float | None]
@@ -109,20 +111,24 @@ def _gather_step(data: Any, step: Step, loop: Loop | None, options: _Options) ->
     """With `loop`, the step was not named, and the data must be shown to be of it."""
     record = step.origin
     record.check_lockstep()
-    if record.group.size == 1 and not record.even_batches:
+    record.run_deferred_checks()
+    if loop:
+        record.check_nothing_skipped()
+    if record.group.size == 1 and not (record.even_batches or record.group.peers):
         loop = None  # Nothing is dropped or reordered, so it does not matter whose data it is.
         has_options = not (options[0] is options[1] is options[2] is None)
-        if not has_options and (copy := dense.copy_of(split(data, step.size))):
+        if not has_options and (copy := dense.copy_of(split(data, step.size, step.collated))):
             return unflatten(copy)
     fields: list[Field] = []
 
     def make_payload() -> RankPayload:
-        tree = split(data, step.size)
+        tree = split(data, step.size, step.collated)
         fields.extend(rule.checked_fields(loop, tree) if loop else ())
         return RankPayload(unpadding.pack_step(tree, step), template_of(tree))
 
     where = f"gather_for_metrics at step {step.number} of {record.name}"
-    result = engine.run(record.group, Call(where, step.pass_fingerprint, *options), make_payload)
+    call = Call(where, step.pass_fingerprint, *options)
+    result = _run(record.group, call, make_payload, data)
     if loop:
         loop.kinds.note(fields, step)
     return result
@@ -136,4 +142,12 @@ def _gather_pass(data: Any, loop: Loop, options: _Options) -> Any:
     record, where = loop.record, f"gather_for_metrics after {loop.name}"
     if not record.is_complete:
         where += f", which took {loop.steps} steps"
-    return engine.run(record.group, Call(where, record.fingerprint, *options), make_payload, data)
+    record.run_deferred_checks()
+    return _run(record.group, Call(where, record.fingerprint, *options), make_payload, data, data)
+
+
+def _run(
+    group: Group, call: Call, make: Callable[[], RankPayload], data: Any, if_empty: Any = None
+) -> Any:
+    checked = peers.checked(group, call, make, lambda: Summary().add(data))
+    return engine.run(group, call, checked, if_empty)

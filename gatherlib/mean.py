@@ -8,17 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gatherlib.accumulator import Accumulator
 from gatherlib.attribution import unpadding
-from gatherlib.attribution.adds import AddTracker
 from gatherlib.errors import ArgumentError, GatherError
 from gatherlib.exchange import engine
-from gatherlib.loading.loader import PreparedLoader, checked_loader
+from gatherlib.loading.loader import PreparedLoader
 from gatherlib.passes.step import Step
 
 _TERMS_HELD = 256
 
 
-class Mean:
+class Mean(Accumulator):
     """A weighted mean over one pass of `loader`, in constant memory, summed in float64.
 
     >>> from torch.utils.data import DataLoader
@@ -32,8 +32,7 @@ class Mean:
     """
 
     def __init__(self, loader: PreparedLoader[Any]) -> None:
-        loader = checked_loader(loader)
-        self._adds, self._group = AddTracker("Mean", loader.log), loader.group
+        super().__init__(loader)
         self._total, self._count = _Sum(), _Sum()
 
     def add(self, total: Any, count: Any, *, step: Step | None = None) -> None:
@@ -57,20 +56,16 @@ class Mean:
         if not step.filler:
             self._total.add(total if rows is None else total[rows])
             self._count.add(count if rows is None else count[rows])
-        self._adds.enter(step)
+        self._note_added({"total": total, "count": count}, step)
 
     def compute(self, *, partial: bool = False, timeout: float | None = None) -> float:
         """Return the sum of all totals over the sum of all counts, on every rank.
 
         The arguments and errors are those of `Collector.gather`.
         """
-
-        def own_sums() -> tuple[list[float], list[float]]:
-            self._adds.check_complete(partial)
-            return self._total.terms(), self._count.terms()
-
-        call = self._adds.call("compute", partial, timeout=timeout)
-        sums = engine.share_result(self._group, call, own_sums)
+        call = self._closing_call("compute", partial, timeout=timeout)
+        own = self._checked(call, partial, lambda: (self._total.terms(), self._count.terms()))
+        sums = engine.share_result(self._group, call, own)
         total = _add_up([term for totals, _ in sums for term in totals])
         count = _add_up([term for _, counts in sums for term in counts])
         if count == 0:

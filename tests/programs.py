@@ -2,16 +2,18 @@
 
 import collections
 import random
+from itertools import chain, islice, pairwise
 
 import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler
 
-from gatherlib import Collector, Mean, Rows, gather_for_metrics, prepare
+from gatherlib import Collector, GatherError, Mean, Rows, gather_for_metrics, prepare
+from gatherlib.attribution.loops import LOOPS
 
 from ranks import rank, seed_all
-from samples import SHUFFLES, Drawn, Stream, assert_same
+from samples import SHUFFLES, Drawn, Stream, assert_same, collected, flat, gathered, numbers
 
 Pair = collections.namedtuple("Pair", "left right")
 PAD = -1
@@ -111,3 +113,128 @@ def check(seed, ranks):
     assert_same(results.gather(), payload(batches, True) if batches else [])
     if batches:
         assert mean.compute() == sum(want_ids) / len(want_ids)
+
+
+# Loops. Each returns what it has gathered, and what one process gives for that, from `rounds`.
+def at_every_step(loader, rounds):
+    return gathered(loader), flat(flat(rounds))
+
+
+def after_the_loop(loader, rounds):
+    return gather_for_metrics(flat(loader)), flat(flat(rounds))
+
+
+def through_a_collector(loader, rounds):
+    return flat([collected(loader)]), flat(flat(rounds))
+
+
+def with_a_log_now_and_then(loader, rounds):
+    got = []
+    for number, batch in enumerate(loader):
+        got += gather_for_metrics(batch).tolist()
+        got += gather_for_metrics(batch.sum()).tolist() if number % 3 == 0 else []
+    sums = [[int(b.sum()) for b in r] * (number % 3 == 0) for number, r in enumerate(rounds)]
+    return got, flat(flat(r) + s for r, s in zip(rounds, sums, strict=True))
+
+
+def around_an_evaluation(loader, rounds):
+    inner, got = numbers(5, 2), []
+    for batch in loader:
+        assert gathered(inner) == list(range(5))
+        got += gather_for_metrics(batch).tolist()
+    return got, flat(flat(rounds))
+
+
+def ahead_with_steps(loader, rounds):
+    pairs = [(batch, loader.step) for batch in loader]
+    return flat(gather_for_metrics(b, step=step) for b, step in pairs), flat(flat(rounds))
+
+
+def one_ahead(loader, rounds):
+    return gathered(b for b, _ in pairwise(chain(loader, [None]))), flat(flat(rounds))
+
+
+def ahead_at_odd_steps(loader, rounds):
+    batches = islice(pairwise(chain(loader, [None])), 1, None, 2)
+    return gathered(b for b, _ in batches), flat(flat(rounds[1::2]))
+
+
+def sums_of_chunks(loader, rounds):
+    batches, got = iter(loader), []
+    while chunk := list(islice(batches, 2)):
+        got += gathered(chunk, torch.sum)
+    return got, [int(batch.sum()) for batch in flat(rounds)]
+
+
+def a_buffer_beside_a_loss(loader, rounds):
+    kept, got = [], []
+    for batch in loader:
+        gather_for_metrics(batch.sum())
+        kept.append(batch)
+        if len(kept) == 2 or loader.step.last:
+            got, kept = got + gather_for_metrics(torch.cat(kept)).tolist(), []
+    return got, flat(flat(rounds))
+
+
+def a_total_at_the_end(loader, rounds):
+    total, got = 0, []
+    for batch in loader:
+        gather_for_metrics(batch.sum().item())
+        total += batch.sum().item() * (not loader.step.filler)
+        got = gather_for_metrics(total) if loader.step.last else got
+    return sum(got), sum(flat(flat(rounds)))
+
+
+VALID_LOOPS = [
+    *(at_every_step, after_the_loop, through_a_collector),
+    *(with_a_log_now_and_then, around_an_evaluation, ahead_with_steps),
+]
+DOUBTFUL_LOOPS = [
+    one_ahead,
+    ahead_at_odd_steps,
+    sums_of_chunks,
+    a_buffer_beside_a_loss,
+    a_total_at_the_end,
+]
+COLLATES = [
+    None,
+    lambda ids: torch.tensor([i for i in ids if i is not None], dtype=torch.int64),
+    lambda ids: (
+        torch.tensor(ids) + 100 * torch.randint(9, (len(ids),)) + 1000 * random.randrange(9)
+    ),
+]
+DISAGREEMENTS = [lambda ids: ids[::-1], lambda ids: ids[:-1], lambda ids: ids[1:] + ids[:1]]
+
+
+def check_any_loop(seed, ranks, alone):
+    """Returns whether it was refused. `alone` is a group of one, whose batches are the oracle."""
+    LOOPS._recent.clear()  # A pass that an earlier seed left unused would have a claim on the data.
+    dice = random.Random(seed)
+    ids, size, collate = (
+        list(range(dice.randrange(2, 40))),
+        dice.randint(1, 4),
+        dice.choice(COLLATES),
+    )
+    kind, loop = dice.choice([list, Stream]), dice.choice(VALID_LOOPS + DOUBTFUL_LOOPS)
+    if collate is COLLATES[1]:
+        ids = [i if i % 5 else None for i in ids]
+    shuffle = kind is list and dice.random() < 0.5
+    change = dice.choice(DISAGREEMENTS) if dice.random() < 0.2 else None
+    culprit = dice.randrange(1, ranks)
+    own = change(ids) if change and rank() == culprit else ids
+
+    def prepared(items, group):
+        seed_all(seed + 1000 * rank() * (group is None))
+        return prepare(
+            DataLoader(kind(items), size, shuffle or None, collate_fn=collate), group=group
+        )
+
+    batches = [gather_for_metrics(batch) for batch in prepared(ids, alone)]
+    rounds = [batches[start : start + ranks] for start in range(0, len(batches), ranks)]
+    try:
+        got, want = loop(prepared(own, None), rounds)
+    except GatherError:
+        assert change or loop in DOUBTFUL_LOOPS, "a valid program was refused"
+        return True
+    assert got == want, loop.__name__
+    return False

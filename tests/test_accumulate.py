@@ -177,7 +177,10 @@ def test_the_plan_holds_on_several_ranks(ranks):
             "tail": dice.choice(["flush", "carry", "drop"]),
         }
         kind, sharded = dice.choice([list, Packed]), dice.random() < 0.3
-        original = DataLoader(kind(range(samples + sharded * 3 * rank())), size, drop_last=drop)
+        first = sharded * 100 * rank()
+        original = DataLoader(
+            kind(range(first, first + samples + sharded * 3 * rank())), size, drop_last=drop
+        )
         plan = check_plan(prepare(original, sharded=sharded), schedule)
         if plan and not sharded:
             layout = {"batch_size": size, "ranks": ranks, "drop_last": drop}
@@ -308,3 +311,39 @@ def test_fsdp2_exchanges_gradients_once_for_each_window():
         has_gradient.append(model.weight.grad is not None)
     assert has_gradient == [False, False, True]
     torch.testing.assert_close(model.weight.grad.full_tensor(), torch.full((2, 2), 2.0))
+
+
+@pytest.mark.ranks(1, 2)
+def test_a_samplers_length_is_not_trusted(ranks):  # sentence-transformers 3348
+    class Estimate(list):
+        def __len__(self):
+            return 3
+
+    loader = prepare(DataLoader(range(6), batch_sampler=Estimate([[0, 5], [1], [2], [3], [4]])))
+    steps = -(-5 // ranks)
+    assert plan_steps(loader).total_steps == count_batches(loader) == steps
+    assert [w.epoch for w in accumulate(loader, 1)] == [n / steps for n in range(1, steps + 1)]
+
+
+@pytest.mark.ranks(2)
+def test_samples_that_collate_drops_are_not_counted():
+    def present(rows):
+        return torch.tensor([row for row in rows if row])
+
+    missing = DataLoader([1, None, 3, None, 5, 6], 2, collate_fn=present)
+    assert [(w.samples, w.count) for w in accumulate(prepare(missing), 2)] == [(4, 4)]
+    filtered = prepare(DataLoader([1, 0, 3, 4], 2, collate_fn=present))
+    with refused("fewer rows than it got.*count="):
+        _ = next(iter(accumulate(filtered, 1))).scale
+    assert next(iter(accumulate(filtered, 1, count=len))).scale == 2 / 3
+
+
+@pytest.mark.ranks(2)
+def test_a_model_that_nothing_synchronises_is_refused():
+    (window,) = accumulate(numbers(4, 1), 2)
+    wrapped = DistributedDataParallel(torch.nn.Linear(1, 1))
+    for _ in window:
+        with refused("Nothing synchronises this Linear"), window.no_sync(wrapped.module):
+            pass
+        with window.no_sync(torch.nn.Sequential(wrapped)):
+            assert wrapped.require_backward_grad_sync == window.is_last_batch

@@ -24,6 +24,8 @@ def test_snippets_run(page, tmp_path, monkeypatch):
     names = {"gatherlib": gatherlib, "DataLoader": DataLoader, "cross_entropy": cross_entropy}
     names["dataset"] = [{"x": torch.rand(4), "label": i % 3, "text": str(i)} for i in range(9)]
     names["model"] = torch.nn.Linear(4, 3)
+    if torch.distributed.is_initialized():
+        names["model"] = torch.nn.parallel.DistributedDataParallel(names["model"])
     names["optimizer"] = torch.optim.SGD(names["model"].parameters(), lr=0.1)
     names["torch"] = torch
     for snippet in snippets:

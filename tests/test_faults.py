@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import nullcontext
 from datetime import timedelta
 
 import psutil
@@ -25,7 +26,7 @@ from gatherlib.payload.codecs import pickled
 
 import campaign
 from ranks import counting_collectives, free_port, rank, refused, run, run_on_ranks
-from samples import Drawn, collected, gathered, numbers
+from samples import Drawn, Mapped, Stream, collected, gathered, numbers
 
 
 class Record:
@@ -268,3 +269,51 @@ def test_errors_can_be_told_apart_by_class():
             gather(1, timeout=0.2)
 
     run_on_ranks(2, body, limit=20, silent=[1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("trial", range(5))
+def test_a_rank_that_is_killed_in_the_middle_of_a_transfer(trial):
+    def body():
+        data = torch.ones(50_000_000 if rank() else 1)
+        world = gatherlib.init()
+        transfer = world.transfer
+
+        def dying(*arguments):
+            threading.Timer(0.005 * (trial + 1), os.kill, (os.getpid(), signal.SIGKILL)).start()
+            transfer(*arguments)
+            time.sleep(60)
+
+        world.transfer = dying if rank() else transfer
+        with refused("lost contact.*rank 1"):
+            gather(data), gather(data)
+
+    run_on_ranks(2, body, limit=10, silent=[1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [Mapped, lambda *parts: Stream(map(*parts[::-1]))])
+def test_a_loading_error_before_a_barrier_is_named_on_the_other_ranks(kind):
+    def body():
+        dataset = kind(range(100 * rank(), 100 * rank() + 12), lambda i: i + 0 // (i - 106))
+        try:
+            gathered(prepare(DataLoader(dataset, 2), sharded=True))
+        except ZeroDivisionError:
+            torch.distributed.barrier()
+        except gatherlib.RankLostError as error:
+            return str(error)
+
+    messages = run_on_ranks(3, body, limit=10, silent=[1])
+    assert "Rank 1 could not load a batch, and has not gone on: ZeroDiv" in str(messages)
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(2)
+def test_a_loading_error_that_the_script_gets_over_is_taken_back(monkeypatch):
+    monkeypatch.setattr(waiting, "_NOTE_STANDS_SECONDS", 0.1)
+    batches = iter(prepare(DataLoader(Mapped(range(4), lambda i: 1 // (i - 1)))))
+    with pytest.raises(ZeroDivisionError) if rank() else nullcontext():
+        next(batches)
+    assert len(list(batches)) == 1
+    time.sleep(2.5 * rank())
+    assert gather(rank()) == [0, 1]

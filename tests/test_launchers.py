@@ -58,6 +58,7 @@ def test_the_variables_of_slurm_and_open_mpi(prefix):
         (2, ["huge"]),
         (3, ["late"]),
         (2, ["fails_first"]),
+        (2, ["load_error"]),
     ],
 )
 def test_mpi(size, scenarios):

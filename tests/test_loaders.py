@@ -24,6 +24,7 @@ from torch.utils.data import (
     SubsetRandomSampler,
     random_split,
 )
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import gatherlib
 from gatherlib import gather_for_metrics, prepare
@@ -143,7 +144,10 @@ def test_a_rank_loads_only_its_own_samples(even_steps):
             loaded.append(index)
             return index
 
-    list(prepare(DataLoader(Watched(range(5)), batch_size=2), even_steps=even_steps))
+    loader = prepare(DataLoader(Watched(range(5)), batch_size=2), even_steps=even_steps)
+    list(loader)  # The first pass also loads some samples to compare them.
+    loaded.clear()
+    list(loader)
     assert everyones(loaded) == [[0, 1, 4], [2, 3, 4] if even_steps else [2, 3]]
 
 
@@ -379,6 +383,8 @@ def test_a_counted_loop_without_fillers():
 def test_a_sampler_that_cannot_be_copied_has_its_remainder_later():
     sampler = Growing()
     sampler.lock = threading.Lock()
+    assert prepare(DataLoader(range(9), 2, sampler=sampler)).remainder == 1
+    sampler.source = (index for index in range(9))
     loader = prepare(DataLoader(range(9), 2, sampler=sampler))
     assert loader.remainder is None
     assert {loader.remainder for _ in loader} == {1}
@@ -395,7 +401,7 @@ def test_a_stream_split_by_its_files_is_read_once():
 
 @pytest.mark.ranks(2)
 def test_the_length_of_sharded_data_follows_the_epoch():
-    loader = prepare(DataLoader(range(9), sampler=Growing()), sharded=True)
+    loader = prepare(DataLoader(range(rank(), 18, 2), sampler=Growing()), sharded=True)
     loader.set_epoch(2)
     assert len(loader) == len(list(loader)) == 7
 
@@ -435,3 +441,63 @@ def test_a_step_is_left_whole_by_code_that_walks_through_a_batch():
         assert moved[1] is copy.deepcopy(loader.step) is loader.step
         assert not isinstance(loader.step, tuple) and not dataclasses.is_dataclass(loader.step)
     assert repr(loader.step) == "Step(number=1, place=1, rows=1, size=1, filler=False, last=True)"
+
+
+@pytest.mark.ranks(1, 3)
+@pytest.mark.parametrize("options", [{}, {"shuffle": True}, {"num_workers": 1}])
+def test_a_stateful_loader_resumes_after_the_latest_round(options):
+    loader = prepare(StatefulDataLoader(range(23), 2, **options))
+    got = gathered(itertools.islice(loader, 2))
+    state, loader = loader.state_dict(), prepare(StatefulDataLoader(range(23), 2, **options))
+    loader.load_state_dict(state)
+    assert sorted(got + gathered(loader)) == list(range(23))
+
+
+@pytest.mark.ranks(1, 3)
+@pytest.mark.parametrize("wrap", [iter, lambda batches: (batch for batch in batches)])
+def test_a_plain_iterator_goes_on_after_a_break(wrap):
+    loader = prepare(wrap(DataLoader(range(23), 2)))
+    parts = [gathered(itertools.islice(loader, stop)) for stop in (1, 2, None)]
+    assert flat(parts) == list(range(23))
+
+
+@pytest.mark.ranks(1, 2)
+def test_a_refilled_object_of_the_users_own_class():
+    class Holder:
+        pass
+
+    def refill(holder):
+        for holder.ids in refilling(torch.zeros(2)):
+            yield holder
+
+    assert gathered(prepare(refill(Holder())), lambda batch: batch.ids) == list(range(14))
+
+
+def test_a_sorting_collate_fn_that_cannot_be_padded_is_refused():
+    def collate(rows):
+        return torch.tensor(sorted(rows)), len(rows)
+
+    with refused("does not keep the samples in order"):
+        list(prepare(DataLoader(range(6), 4, collate_fn=collate), even_batches=True))
+
+
+def test_a_loader_whose_length_raises_before_it_is_read():  # Lightning 10373
+    class Combined(Stream):
+        def __len__(self):
+            raise RuntimeError("Please call `iter` first.")
+
+    loader = prepare(Combined([[1], [2]]))
+    assert list(loader) == [[1], [2]]
+
+
+@pytest.mark.ranks(1, 2)
+def test_a_sampler_that_is_its_own_iterator_and_starts_again_at_each_iter():
+    class Restarting:
+        def __iter__(self):
+            self.rest = iter([[0, 1], [2], [3, 4]])
+            return self
+
+        def __next__(self):
+            return next(self.rest)
+
+    assert gathered(prepare(DataLoader(range(5), batch_sampler=Restarting()))) == list(range(5))

@@ -9,7 +9,8 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.nn.utils.rnn import pack_sequence
+from torch.utils.data import DataLoader, default_collate
 from transformers import BatchEncoding
 from transformers.modeling_outputs import SequenceClassifierOutput
 
@@ -17,7 +18,7 @@ import gatherlib
 from gatherlib import Rows, gather, gather_for_metrics
 
 from ranks import rank, refused
-from samples import assert_same, collected, gathered, numbers
+from samples import Stream, assert_same, collected, gathered, numbers
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -275,3 +276,78 @@ def test_results_stand_apart_from_the_input():
     assert alive() is None
     for result in (first["x"], first["rows"][0]):
         assert not result.requires_grad and result.eq(2).all()
+
+
+def dropping(samples):
+    return default_collate([sample for sample in samples if sample and sample[0] != 4])
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("size", [1, 2, 3])
+@pytest.mark.parametrize(
+    "sample",
+    [
+        lambda i: (f"s{i}", f"t{i}"),
+        lambda i: (i, -i),
+        lambda i: (i,),
+        lambda i: (i, (i, f"t{i}"), {"k": i}),
+        lambda i: {"pair": [i, -i]},
+    ],
+)
+def test_what_default_collate_made_comes_back_as_one_large_batch(sample, size):
+    samples = list(map(sample, range(7)))
+    assert_same(collected(gatherlib.prepare(DataLoader(samples, size))), default_collate(samples))
+
+
+@pytest.mark.ranks(2)
+def test_pairs_that_the_user_made_are_rows():
+    pairs = [(f"s{i}", f"t{i}") for i in range(7)]
+    assert (
+        collected(gatherlib.prepare(DataLoader(pairs, 2)), lambda b: [*zip(*b, strict=True)])
+        == pairs
+    )
+    assert collected(gatherlib.prepare(DataLoader(pairs, 2, collate_fn=list))) == pairs
+    with refused("may hold fields or samples"):
+        gathered(gatherlib.prepare(DataLoader(pairs, 2, collate_fn=dropping)))
+
+
+@pytest.mark.ranks(1, 2)
+def test_as_many_images_as_channels_are_in_doubt_and_a_short_last_batch_is_not():
+    images = [torch.full((3, 1, 1), i) for i in range(6)]
+    loader = gatherlib.prepare(DataLoader(images, 3, collate_fn=list))
+    with refused("may hold fields or samples.*tuple.*Rows"):
+        gathered(loader)
+    assert_same(collected(loader, Rows), images)
+    assert_same(collected(numbers(6, 4), lambda b: [b, -b]), [torch.arange(6), -torch.arange(6)])
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("kind", [list, Stream])
+def test_names_stay_with_their_samples_when_collate_drops_some(kind):
+    samples = [None if i == 7 else (i, f"n{i}") for i in range(9)]
+    loader = gatherlib.prepare(DataLoader(kind(samples), 3, collate_fn=dropping))
+    assert_same(collected(loader), dropping(samples))
+    assert {loader.step.size for _ in loader} <= {2, 3}
+
+
+class Named(dict):
+    pass
+
+
+def with_attribute(value):
+    value.origin = "a.png"
+    return value
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: pack_sequence([torch.ones(2), torch.ones(1)]),
+        lambda: with_attribute(torch.ones(2).as_subclass(Boxes)),
+        lambda: with_attribute(Named(x=torch.ones(2))),
+        lambda: with_attribute(np.ones(2).view(type("Units", (np.ndarray,), {}))),
+    ],
+)
+def test_a_value_with_state_beside_its_items_is_refused(make):
+    with refused("joining would lose.*Rows"):
+        gather({"value": make()})

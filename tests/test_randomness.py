@@ -1,17 +1,18 @@
 """Differently seeded ranks draw the order of one process, and keep their own random numbers."""
 
+import itertools
 import random
 
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 
-from gatherlib import prepare
+from gatherlib import Collector, prepare
 
-from loaders import SHUFFLED
-from ranks import everyones, rank, seed_all
-from samples import flat, gathered
+from loaders import SHUFFLED, ShuffledStream
+from ranks import everyones, rank, run_on_ranks, seed_all
+from samples import Mapped, flat, gathered
 
 
 def draws():
@@ -51,17 +52,61 @@ def test_draws_in_the_loop_are_the_users_own():
     assert got == [draws() for _ in DataLoader(range(4), 2)]
 
 
-@pytest.mark.ranks(2)
-def test_workers_of_different_ranks_and_passes_augment_differently():
-    class Noise(Dataset):
-        def __len__(self):
-            return 4
+def noise(_):
+    return torch.tensor(draws(), dtype=torch.float64)
 
-        def __getitem__(self, index):
-            return torch.rand(())
 
-    loader = prepare(DataLoader(Noise(), shuffle=True, num_workers=1))
-    assert len({*gathered(loader), *gathered(loader)}) == 8
+def noisy_passes(in_collate=False, **options):
+    seed_all(0 if rank() % 2 == 0 else 7)
+    collate = (lambda rows: torch.stack(list(map(noise, rows)))) if in_collate else None
+    dataset = range(7) if in_collate else Mapped(range(7), noise)
+    loader = prepare(DataLoader(dataset, 2, shuffle=True, collate_fn=collate, **options))
+    return [flat(gathered(loader)) for _ in range(2)]
+
+
+@pytest.mark.parametrize("in_collate", [False, True])
+def test_a_batchs_noise_is_the_same_on_any_ranks_and_workers_and_new_in_each_pass(in_collate):
+    want = run_on_ranks(1, lambda: noisy_passes(in_collate))[0]
+    assert len(set(flat(want))) == 2 * 7 * 3
+    for ranks, workers in [(3, 0), (1, 2), (2, 1)]:
+        got = run_on_ranks(ranks, lambda: noisy_passes(in_collate, num_workers=workers))  # noqa: B023
+        assert list(got.values()) == [want] * ranks
+    kept = run_on_ranks(2, lambda: noisy_passes(in_collate, num_workers=1, persistent_workers=True))
+    assert kept[0][0] == want[0] and len(set(flat(kept[0]))) == 2 * 7 * 3
+
+
+@pytest.mark.ranks(1, 2)
+def test_a_batchs_noise_leaves_the_users_draws_alone():
+    np.random.standard_normal()  # NumPy keeps the second of each pair for later.
+    got = [
+        (draws(), np.random.standard_normal())
+        for _ in prepare(DataLoader(Mapped(range(8), noise), 2))
+    ]
+    seed_all(rank())
+    np.random.standard_normal()
+    assert got == [(draws(), np.random.standard_normal()) for _ in DataLoader(range(len(got)))]
+
+
+def test_a_batchs_noise_is_the_same_after_a_resume(tmp_path):
+    def job(folder, stop, seed):
+        seed_all(seed)
+        loader = prepare(DataLoader(Mapped(range(9), noise), 2))
+        results = Collector(loader, folder=tmp_path / folder, resume="a")
+        for batch in itertools.islice(loader, stop):
+            results.add(batch)
+        return results.gather(partial=True).tolist()
+
+    run_on_ranks(2, lambda: job("twice", 1, 0))
+    assert run_on_ranks(3, lambda: job("twice", None, 5))[0] == job("once", None, 0)
+
+
+def test_a_streams_noise_does_not_depend_on_the_loops_draws():
+    def job():
+        seed_all(0)
+        loader = prepare(DataLoader(ShuffledStream(), 2))
+        return gathered(loader, lambda batch: draws() and batch)
+
+    assert run_on_ranks(1, job)[0] == run_on_ranks(3, job)[0]
 
 
 @pytest.mark.ranks(2)

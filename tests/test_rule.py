@@ -46,10 +46,10 @@ class Loader:
         return self.log.latest_loop.step
 
     def __iter__(self):
-        record = Pass("a pass", self.log.id, GROUP, False, True, [], None, 0, None, [])
+        record = Pass("a pass", self.log.id, GROUP)
         turns = ((turn, turn.batch.content) for turn in deal(self.batches, 1, 2))
         return LoopIterator(
-            self.log, lambda: (record.name, record, PassReader(record, turns, None))
+            self.log, lambda: (record.name, record, PassReader(record, turns, None, None))
         )
 
 

@@ -25,8 +25,9 @@ from gatherlib.payload import packing
 from gatherlib.storage import batch_files, writer
 
 from ranks import ROOT, everyones, rank, refused, run, run_on_ranks, seed_all, torchrun
-from samples import Stream, assert_same, collected, flat, numbers
+from samples import Mapped, Stream, assert_same, collected, flat, numbers
 
+FORMAT_2_DATA = torch.arange(11)
 Pair = collections.namedtuple("Pair", "left right")
 
 
@@ -167,7 +168,8 @@ def test_resuming_on_other_ranks_and_seeds(name, options, tmp_path):
 @pytest.mark.ranks(2)
 def test_finished_samples_are_not_loaded_and_steps_stay_even(tmp_path):
     interrupted(tmp_path, DataLoader(range(13), 2))
-    loader = prepare(DataLoader([None] * 8 + list(range(8, 13)), 2))  # None cannot be collated.
+    holes = [None] * 8 + list(range(8, 13))  # None cannot be collated.
+    loader = prepare(DataLoader(holes, 2), check_data=False)
     results, mean = Collector(loader, folder=tmp_path, resume="model-a", pad_value=0), Mean(loader)
     assert len(loader) == 2
     for batch in loader:
@@ -175,6 +177,9 @@ def test_finished_samples_are_not_loaded_and_steps_stay_even(tmp_path):
         results.add(payload(batch))
         with refused("skips 4 batches"):
             mean.add(1, 1)
+        with refused("skips 4 batches.*step=loader.step"):
+            gather_for_metrics(batch)
+        assert gather_for_metrics(batch, step=loader.step).min() >= 8
     with refused("skips 4 batches"):
         gather_for_metrics(torch.ones(4))
     assert results.gather()["id"].tolist() == collected(numbers(13, 2)).tolist()
@@ -313,15 +318,18 @@ def test_torchrun_restarts(tmp_path):
     assert run(*command, timeout=200).count("resumed twice") == 2
 
 
-def test_a_folder_of_format_1_opens_and_resumes(tmp_path):
-    """tests/stored/format-1 holds the first 4 batches of a shuffled pass. Never regenerate it."""
-    folder = shutil.copytree(ROOT / "tests/stored/format-1", tmp_path / "copy")
+@pytest.mark.parametrize("name", ["format-1", "format-2"])
+def test_a_stored_folder_opens_and_resumes(name, tmp_path):
+    """Each holds the first 4 batches of a shuffled pass. Never regenerate them."""
+    folder = shutil.copytree(ROOT / "tests/stored" / name, tmp_path / "copy")
     stored = Results(folder, partial=True).read()
-    ids = json.loads((ROOT / "tests/stored/format-1.json").read_text())
+    ids = json.loads((ROOT / f"tests/stored/{name}.json").read_text())
     assert_same(stored, expected(ids[:8]))
-    results, seen = evaluate(folder, DataLoader(range(11), 2, shuffle=True))
+    dataset = range(11) if name == "format-1" else FORMAT_2_DATA
+    results, seen = evaluate(folder, DataLoader(dataset, 2, shuffle=True))
     assert seen == ids[8:]
     assert_same(results.gather(), expected(ids))
+    assert_same(Results(folder).read(), expected(ids))
 
 
 def test_files_never_choose_code_to_run(tmp_path):
@@ -333,15 +341,15 @@ def test_files_never_choose_code_to_run(tmp_path):
     def rewrite(*layout):
         for old in batch_files.files_in(tmp_path):
             old.unlink()
-        batch_files.write(tmp_path, [(part._replace(layout=layout), 0)])
+        batch_files.write(tmp_path, batch_files.run_of(file), [(part._replace(layout=layout), 0)])
 
     rewrite((root, container._replace(dtype="builtins:print")), (path, field))
     assert Results(tmp_path).read() == {"x": ["a"]}
     rewrite((root, container), (path, field._replace(encoding="list")))
     with refused("which is not read"):
         Results(tmp_path)
-    (tmp_path / "gatherlib.json").write_text('{"format": 2}')
-    with refused("format 2.*Upgrade"):
+    (tmp_path / "gatherlib.json").write_text('{"format": 3}')
+    with refused("format 3.*Upgrade"):
         Results(tmp_path)
 
 
@@ -375,3 +383,67 @@ def test_the_stored_pad_value_is_that_of_the_latest_run(tmp_path):
     for ids in loader:
         results.add(torch.ones(1, ids + 1))
     assert results.gather()[0].tolist() == Results(tmp_path).read()[0].tolist() == [1, -1, -1]
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_folder_is_not_resumed_with_other_samples(sharded, tmp_path):
+    own = range(20 * rank() * sharded, 20 * rank() * sharded + 12)
+
+    def noisy(ids):
+        noise = np.random.default_rng()
+        dataset = Mapped(ids, lambda i: (i, noise.random()))
+        return DataLoader(dataset, 2, collate_fn=lambda rows: torch.tensor([i for i, _ in rows]))
+
+    interrupted(tmp_path, noisy(own), sharded=sharded)
+    with refused(r"results of other data: sample\[0\].*listdir.*check_data=False"):
+        evaluate(tmp_path, noisy(own[::-1]), sharded=sharded)
+    ids = evaluate(tmp_path, noisy(own), sharded=sharded)[0].gather()["id"]
+    assert sorted(ids.tolist()) == sorted(set(flat(everyones(own))))
+
+
+def test_files_of_another_run_are_never_read(tmp_path):
+    old, new = tmp_path / "old", tmp_path / "new"
+    evaluate(old, DataLoader(range(8)), key="old", data=lambda ids: ids)[0].finish()
+    interrupted(new, DataLoader(range(8)), key="new", data=lambda ids: ids + 100)
+    shutil.copytree(new, old, dirs_exist_ok=True)
+    assert Results(old, partial=True).read().tolist() == [100, 101]
+    results, seen = evaluate(old, DataLoader(range(8)), key="new", data=lambda ids: ids + 100)
+    assert seen == list(range(2, 8)) and results.gather().tolist() == list(range(100, 108))
+
+
+def test_an_old_job_that_still_writes_does_not_reach_the_new_run(tmp_path):
+    loader = numbers(4, 1)
+    old, batches = Collector(loader, folder=tmp_path / "a", resume="old"), iter(loader)
+    old.add(next(batches))
+    old.gather(partial=True)
+    shutil.rmtree(tmp_path / "a")
+
+    def new_job():
+        sys.modules["gatherlib.storage.store"]._open_here.clear()
+        evaluate(tmp_path / "a", DataLoader(range(4)), data=lambda ids: ids + 100)[0].finish()
+
+    run_on_ranks(1, new_job)
+    for batch in batches:
+        old.add(batch)
+    with refused("cannot be read"):  # Its first batch went with the folder.
+        old.gather(partial=True)
+    assert len(batch_files.files_in(tmp_path / "a")) == 2
+    assert Results(tmp_path / "a").read().tolist() == [100, 101, 102, 103]
+
+
+def test_two_runs_of_format_1_in_one_folder_are_refused(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/stored/format-1", tmp_path / "copy")
+    other = packing.pack({(): torch.ones(2)}, place=0, keep="disk")
+    (entry,) = batch_files.write(folder, "0" * 32, [(other, 0)])
+    entry.file.rename(entry.file.with_name(entry.file.name.replace("0" * 32 + "-", "")))
+    with refused("different results for batch 0"):
+        Results(folder, partial=True)
+
+
+def test_reading_ahead_is_refused_before_a_batch_is_stored_in_the_wrong_place(tmp_path):
+    loader = numbers(9, 1)
+    results = Collector(loader, folder=tmp_path)
+    with refused("not given the first batch.*step="):
+        for batch, _ in itertools.pairwise(loader):
+            results.add(batch)

@@ -17,7 +17,7 @@ from gatherlib.integrations.transformers import (
 )
 
 from loaders import Packed, Passing
-from ranks import refused
+from ranks import refused, run_on_ranks
 from samples import Stream
 
 pytestmark = pytest.mark.ranks(1, 2)
@@ -167,3 +167,23 @@ def test_generation_gives_what_the_stock_trainer_gives_in_one_process(tmp_path):
     ]
     got = Seq2SeqTrainer(model, arguments).predict(data).predictions
     assert [row[row != -100].tolist() for row in got] == want
+
+
+@pytest.mark.ranks(1)
+def test_a_masked_language_model_has_one_loss_on_any_ranks(tmp_path):
+    def loss():
+        torch.manual_seed(0)
+        tokenizer = transformers.BertTokenizer(
+            {
+                word: i
+                for i, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefg"])
+            }
+        )
+        shape = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+        config = transformers.BertConfig(vocab_size=12, num_hidden_layers=1, **shape)
+        rows = [{"input_ids": torch.randint(5, 12, (40,))} for _ in range(7)]
+        collator = transformers.DataCollatorForLanguageModeling(tokenizer)
+        trainer = Trainer(transformers.BertForMaskedLM(config), settings(tmp_path), collator)
+        return trainer.evaluate(rows)["eval_loss"]
+
+    assert run_on_ranks(2, loss)[0] == loss()

@@ -1,12 +1,10 @@
 """Checks that a `Collector` or a `Mean` has seen each real batch of one pass, once."""
 
 import logging
-from typing import Any
 
 from gatherlib.attribution import rule
 from gatherlib.attribution.loops import LOOPS, LoaderLog
 from gatherlib.errors import GatherError
-from gatherlib.exchange.headers import Call
 from gatherlib.passes.record import Pass
 from gatherlib.passes.step import Step
 
@@ -28,6 +26,7 @@ class AddTracker:
         """The step that an `add` is for, or None to skip it. Call `enter` once it is kept."""
         if step is None:
             step = rule.latest_step(rule.latest_loop(self._loader_log))
+            self._check_first(step)
         else:
             rule.named_step(step, self._loader_log)
         if self._record is None and not self._is_resumable:
@@ -49,6 +48,14 @@ class AddTracker:
             return None
         return step
 
+    def _check_first(self, step: Step) -> None:
+        # A wrong place would be on disk before the end of the pass showed the mistake.
+        if self._is_resumable and self._record is None and step.origin.real_batches > 1:
+            raise GatherError(
+                f"This {self._owner} was not given the first batch, so batches may be read ahead. "
+                "Pass each one's `loader.step` as `step=`."
+            )
+
     def enter(self, step: Step) -> None:
         """Count the batch of `step` as added."""
         if self._record is None:
@@ -56,15 +63,9 @@ class AddTracker:
         self._record, self._latest_step = step.origin, step.number
         self._real_batches += not step.filler
 
-    def call(self, method: str, partial: bool, **options: Any) -> Call:
-        """Describe the closing call, for the ranks to compare."""
-        record = self.record()
-        LOOPS.note_used(record)
-        owner = f"the loader's {self._owner} number {self._number}"
-        where = f"{method}({'partial=True' * partial}) of {owner}, for {record.name}"
-        return Call(
-            where, record.fingerprint if record.is_complete and not partial else 0, **options
-        )
+    def title(self) -> str:
+        """Return its name, for the ranks to compare."""
+        return f"the loader's {self._owner} number {self._number}, for {self.record().name}"
 
     def check_complete(self, partial: bool) -> None:
         """Raise GatherError unless this rank has added each of its batches once."""

@@ -96,7 +96,9 @@ def is_whole_pass(data: Any, loop: Loop) -> bool:
 def _is_batch_of(data: Any, loop: Loop) -> bool:
     step = loop.step
     try:
-        return step is not None and loop.kinds.fits(fields_of(split(data, step.size)), step)
+        return step is not None and loop.kinds.fits(
+            fields_of(split(data, step.size, step.collated)), step
+        )
     except ArgumentError:  # As above
         return False
 

@@ -72,9 +72,9 @@ def confirmed(group: Group, where: str, action: Callable[[], T], timeout: float 
     return results[0]
 
 
-def share(group: Group, where: str, value: T, timeout: float | None = None) -> list[T]:
-    """Every rank's `value`."""
-    return share_result(group, Call(where, timeout=timeout), lambda: value)
+def share(group: Group, where: str, value: T, dst: int | None = None) -> list[T]:
+    """Return every rank's `value`. With `dst`, the other ranks get None."""
+    return share_result(group, Call(where, dst=dst), lambda: value)
 
 
 def share_result(group: Group, call: Call, compute: Callable[[], T]) -> list[T]:

@@ -14,9 +14,10 @@ from gatherlib.errors import ArgumentError, GatherError, RankMismatchError, by_r
 from gatherlib.payload.packing import PackedBatch
 from gatherlib.payload.spec import FieldSpec, Layout
 
-SHARDED_ADVICE = (
-    "Every rank must be given the same data, and gatherlib deals it. If each rank has its own "
-    "part already, pass `sharded=True` to `prepare`."
+SAME_DATA_ADVICE = (
+    "Give every rank the same data in the same order, with no split by rank: gatherlib deals it. "
+    "Only if each rank has its own part, with no sample repeated or dropped to even the parts "
+    "out, pass `sharded=True` to `prepare`."
 )
 
 
@@ -130,7 +131,7 @@ def _describe_difference(headers: Sequence[Header]) -> str:
         )
     if len(set(fingerprints)) > 1:
         found = by_rank(enumerate(f"fingerprint {value:08x}" for value in fingerprints))
-        return f"The ranks have drawn different batches:{found}\n{SHARDED_ADVICE}"
+        return f"The ranks have drawn different batches:{found}\n{SAME_DATA_ADVICE}"
     spell = "dst={}, pad_value={}, GATHERLIB_STAGING_BYTES={}".format
     found = by_rank(enumerate(map(spell, *options)))
     return f"The ranks passed different options:{found}\nPass the same on every rank."

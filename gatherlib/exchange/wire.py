@@ -17,7 +17,7 @@ from torch import Tensor
 
 from gatherlib import settings
 from gatherlib.errors import GatherError
-from gatherlib.groups import Block, Group
+from gatherlib.groups import Block, Group, waiting
 
 # A mark that is never 0, whether host and device blocks follow, the header's length and checksum,
 # and the length of the blocks in the frame. Then a checksum of all that.
@@ -75,6 +75,8 @@ class Exchange:
     def _share(self, frame: bytearray) -> list[Frame]:
         state = self._group.state
         state.exchanges, state.new_loaders, recent = state.exchanges + 1, 0, state.frame_sizes
+        if state.has_announced:
+            waiting.withdraw_load_error(self._group)
         capacity = _usual_frame_size(recent) * 5 // 4 + _SPARE_BYTES
         while True:
             padded = frame[:capacity] if len(frame) > capacity else frame.ljust(capacity, b"\0")
@@ -82,6 +84,7 @@ class Exchange:
             if frames:
                 # The header of a long pass can be huge, and later calls should not pay for it.
                 recent.append(min(need, 2 * _INLINE_BYTES))
+                state.had_load_error = False
                 return frames
             capacity = need
 

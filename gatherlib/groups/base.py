@@ -21,6 +21,9 @@ TAG = 0x6A7
 """Keeps our messages apart from the user's own, which have tag 0 by default."""
 
 
+_NOTE_KEY = "gatherlib/note"
+
+
 def as_tensor(block: Block) -> torch.Tensor:
     return block if isinstance(block, torch.Tensor) else torch.frombuffer(block, dtype=torch.uint8)
 
@@ -36,6 +39,10 @@ class GroupState:
     passes: int = 0
     new_loaders: int = 0
     """The loaders prepared since the latest exchange. With `exchanges`, it names a loader."""
+    has_announced: bool = False
+    """Whether this rank has told the others that it cannot load a batch."""
+    had_load_error: bool = False
+    """Whether it has had such an error since the latest exchange."""
     failure: str | None = None
     """Why the group can no longer be used."""
 
@@ -48,6 +55,8 @@ class Group(ABC):
     """Tensors on this device travel without passing through the host."""
     peers: "Group | None" = None
     """The ranks outside the group that must get the same batches as this one."""
+    has_unknown_peers = False
+    """Whether there are more such ranks, which may not be making the same calls."""
     largest_message = 1 << 30
 
     def __init__(self, rank: int, size: int) -> None:
@@ -75,6 +84,16 @@ class Group(ABC):
     def store(self) -> Any:
         """The job's `torch.distributed.Store`, or None."""
         return None
+
+    def announce(self, text: str | None) -> None:
+        """Leave a note for ranks that wait for this one, or take it back. It does not wait."""
+        if (store := self.store()) is not None:
+            store.set(_NOTE_KEY, text or "")
+
+    def announcement(self) -> str | None:
+        """Return a note that any rank has left."""
+        store = self.store()
+        return store.get(_NOTE_KEY).decode() if store and store.check([_NOTE_KEY]) else None
 
     def connect_devices(self) -> None:  # noqa: B027
         """All ranks call this before any of them transfers tensors."""

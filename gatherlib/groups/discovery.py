@@ -177,5 +177,6 @@ def _from_mesh(device_mesh: DeviceMesh) -> Group:
         data, model = mesh.split(device_mesh)
         group = _meshes[id(device_mesh)] = copy.copy(as_group(data) if data else _SINGLE_PROCESS)
         group.peers = as_group(model) if model else None
+        group.has_unknown_peers = mesh.leaves_out_stages(device_mesh)
         finalize(device_mesh, _meshes.pop, id(device_mesh))
     return _meshes[id(device_mesh)]

@@ -1,6 +1,7 @@
 """Host data over Gloo."""
 
 import atexit
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -14,6 +15,7 @@ from gatherlib.groups.base import TAG, Buffer, Group, Transfers, as_tensor
 
 _SLICE = timedelta(seconds=0.1)
 _GRACE_SECONDS = 0.5
+_PROBE_SECONDS = 0.5
 
 
 class GlooLink:
@@ -21,7 +23,7 @@ class GlooLink:
         self._group, self._process_group = group, process_group
         self._others = [rank for rank in range(group.size) if rank != group.rank]
         self._last_collective: Any = None
-        self._probes: dict[int, Any] = {}
+        self._probes: list[Any] = []
 
     def all_gather(self, frame: bytearray, timeout: float | None) -> Buffer:
         frames = bytearray(len(frame) * self._group.size)
@@ -42,11 +44,10 @@ class GlooLink:
 
     def transfer(self, sends: Transfers, receives: Transfers, timeout: float | None) -> None:
         group = self._process_group()
-        limit = () if timeout is None else (timedelta(seconds=timeout),)
+        peer, failures, done = -1, [], threading.Event()
 
-        # Gloo's sends cannot be polled: a wait that times out closes the connections.
-        # https://github.com/pytorch/gloo/pull/324
-        def finished() -> bool:
+        def run() -> None:
+            nonlocal peer
             works: list[tuple[int, Any]] = []
             try:
                 for peer, block in receives:
@@ -54,12 +55,28 @@ class GlooLink:
                 for peer, block in sends:
                     works.append((peer, dist.isend(as_tensor(block), None, group, TAG, peer)))
                 for peer, work in works:  # noqa: B007
-                    work.wait(*limit)
-            except RuntimeError as error:
-                raise waiting.Lost(error, [peer]) from error
-            return True
+                    work.wait()
+            except Exception as error:  # Raised by `finished`
+                failures.append(error)
+            done.set()
 
-        waiting.wait(self._group, finished, tuple, self._disconnect, timeout)
+        def finished() -> bool:
+            if done.wait(_PROBE_SECONDS):
+                thread.join()
+                if failures:
+                    raise waiting.Lost(failures[0], [peer]) from failures[0]
+                return True
+            # Gloo does not end a receive whose sender dies in the middle of it. A new one shows it.
+            if peer >= 0 and not self._probe(peer):
+                raise waiting.Lost("its connection is closed", [peer])
+            return False
+
+        # Gloo's sends cannot be polled, and a wait that times out closes the connections. So a
+        # thread waits, and this one can log and be interrupted.
+        # https://github.com/pytorch/gloo/pull/324
+        thread = threading.Thread(target=run, name="gatherlib transfer", daemon=True)
+        thread.start()
+        waiting.wait(self._group, finished, lambda: [peer], self._disconnect, timeout)
 
     def _finishes(self, work: Any) -> bool:
         try:
@@ -70,28 +87,31 @@ class GlooLink:
         try:
             return bool(work.wait())  # It may have succeeded just after the slice ran out.
         except RuntimeError as error:
-            self._probe()
-            closed = [rank for rank in self._others if rank not in self._probes]
-            if self._probes:  # Let them see who went first, before this rank disconnects too.
+            closed = [rank for rank in self._others if not self._probe(rank)]
+            is_connected = len(closed) < len(self._others)
+            if is_connected:  # Let them see who went first, before this rank disconnects too.
                 time.sleep(_GRACE_SECONDS)
             # If all are closed, this rank's own timeout may have done that.
-            is_telling = self._probes or len(closed) == 1
+            is_telling = is_connected or len(closed) == 1
             raise waiting.Lost(error, closed if is_telling else ()) from error
 
     def _disconnect(self) -> None:
         """End the pending operation, which would block this process's exit, and tell the others."""
-        self._probe()
+        for peer in self._others:
+            self._probe(peer)
         # Gloo has no abort, but it closes every connection when a receive times out.
-        for work in self._probes.values():
+        for work in self._probes:
             with suppress(RuntimeError):  # That timeout
                 work.wait(timedelta(milliseconds=1))
 
-    def _probe(self) -> None:
-        """Start a receive that nothing will answer, from each rank that is still connected."""
-        for peer in set(self._others) - self._probes.keys():
-            with suppress(RuntimeError):  # The connection is closed.
-                byte, group = as_tensor(bytearray(1)), self._process_group()
-                self._probes[peer] = dist.irecv(byte, None, group, TAG + 1, peer)
+    def _probe(self, peer: int) -> bool:
+        """Start a receive that nothing will answer. Returns whether `peer` is still connected."""
+        try:
+            byte, group = as_tensor(bytearray(1)), self._process_group()
+            self._probes.append(dist.irecv(byte, None, group, TAG + 1, peer))
+        except RuntimeError:
+            return False
+        return True
 
 
 @atexit.register

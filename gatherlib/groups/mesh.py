@@ -32,7 +32,25 @@ def split(mesh: DeviceMesh) -> tuple[dist.ProcessGroup | None, dist.ProcessGroup
             "`DeviceMesh(mesh.device_type, mesh.mesh, mesh_dim_names=...)`."
         )
     data = [dim for dim, name in enumerate(names) if name in DATA_DIMENSIONS]
-    return _along(mesh, data), _along(mesh, [dim for dim in range(mesh.ndim) if dim not in data])
+    # The peers that a slice leaves out run the same loop, unless they are stages of a pipeline.
+    whole = mesh._get_root_mesh()
+    peers = [name for name in _model_dimensions(whole) if name != "pp" or name in names]
+    if len(peers) < len(_model_dimensions(mesh)):  # A dimension that only the slice has
+        whole, peers = mesh, _model_dimensions(mesh)
+    dims = [dim for dim, name in enumerate(whole.mesh_dim_names or ()) if name.lower() in peers]
+    return _along(mesh, data), _along(whole, dims)
+
+
+def leaves_out_stages(mesh: DeviceMesh) -> bool:
+    """Whether it is a slice of a mesh with a pipeline, whose other stages may never call."""
+    return "pp" in set(_model_dimensions(mesh._get_root_mesh())) - set(_model_dimensions(mesh))
+
+
+def _model_dimensions(mesh: DeviceMesh) -> list[str]:
+    names = [name.lower() for name in mesh.mesh_dim_names or ()]
+    return [
+        name for dim, name in enumerate(names) if name in MODEL_DIMENSIONS and mesh.size(dim) > 1
+    ]
 
 
 def _along(mesh: DeviceMesh, dims: Sequence[int]) -> dist.ProcessGroup | None:

@@ -46,6 +46,7 @@ class MpiGroup(Group):
         self._calls = 0
         self._reached: dict[int, int] = {}  # The latest call that each rank has reported
         self._gone: set[int] = set()
+        self._announced: dict[int, str | None] = {}
         self._in_flight: list[Any] = []
         self._others = [rank for rank in range(self.size) if rank != self.rank]
 
@@ -66,6 +67,13 @@ class MpiGroup(Group):
             return (p for p, request in zip(peers, requests, strict=True) if not request.Test())
 
         self._wait(requests, awaited, timeout)
+
+    def announce(self, text: str | None) -> None:
+        self._announced[self.rank] = text
+        self._tell(is_leaving=False)
+
+    def announcement(self) -> str | None:
+        return next(filter(None, self._announced.values()), None)
 
     def _connected(self, timeout: float | None) -> MPI.Intracomm:
         """A copy of the communicator, so that our messages and the user's cannot meet."""
@@ -111,14 +119,16 @@ class MpiGroup(Group):
 
     def _tell(self, is_leaving: bool) -> None:
         if self._comm is not None:
-            note = (self._calls, is_leaving)
+            note = (self._calls, is_leaving, self._announced.get(self.rank))
             self._in_flight = [request for request in self._in_flight if not request.Test()]
             self._in_flight += [self._comm.isend(note, rank, _NOTE) for rank in self._others]
 
     def _read_notes(self) -> None:
         status = MPI.Status()
         while self._comm and (message := self._comm.improbe(MPI.ANY_SOURCE, _NOTE, status)):
-            self._reached[status.source], is_leaving = message.recv()
+            self._reached[status.source], is_leaving, self._announced[status.source] = (
+                message.recv()
+            )
             if is_leaving:
                 self._gone.add(status.source)
 

@@ -8,6 +8,8 @@ from gatherlib.errors import RankLostError, name_ranks
 from gatherlib.groups.base import Group
 
 LOG_EVERY_SECONDS = 60.0
+_LOOK_EVERY_SECONDS = 1.0
+_NOTE_STANDS_SECONDS = 5.0
 
 _log = logging.getLogger("gatherlib")
 
@@ -25,6 +27,20 @@ def check_usable(group: Group) -> None:
         raise RankLostError(f"This group failed earlier, and cannot be used. {group.state.failure}")
 
 
+def announce_load_error(group: Group, error: BaseException) -> None:
+    """Tell ranks that come to wait for this one. Its script may be in a barrier by then."""
+    if group.size > 1 and not group.state.failure:
+        group.state.has_announced = group.state.had_load_error = True
+        group.announce(
+            f"Rank {group.rank} could not load a batch, and has not gone on: {error!r:.500}"
+        )
+
+
+def withdraw_load_error(group: Group) -> None:
+    group.state.has_announced = False
+    group.announce(None)
+
+
 def wait(
     group: Group,
     finished: Callable[[], bool],
@@ -38,7 +54,7 @@ def wait(
         ranks = list(awaited())
         return name_ranks(ranks) if ranks else "the other ranks"
 
-    started = logged = time.monotonic()
+    started = logged = looked = noteless = time.monotonic()
     failure = f"Rank {group.rank} was interrupted while it waited."
     try:
         while not finished():
@@ -50,6 +66,13 @@ def wait(
                     "GATHERLIB_TIMEOUT."
                 )
                 raise RankLostError(failure)
+            # A rank that had the error too knows that the script goes on after it.
+            if now - looked >= _LOOK_EVERY_SECONDS and not group.state.had_load_error:
+                looked, note = now, _announcement(group)
+                noteless = noteless if note else now
+                if note and now - noteless >= _NOTE_STANDS_SECONDS:
+                    failure = note
+                    raise RankLostError(failure)
             if now - logged >= LOG_EVERY_SECONDS:
                 logged = now
                 _log.warning("Rank %d has waited %.0f s for %s.", group.rank, now - started, whom())
@@ -68,3 +91,10 @@ def wait(
         if isinstance(error, Lost):
             raise RankLostError(failure) from error.__cause__
         raise
+
+
+def _announcement(group: Group) -> str | None:
+    try:
+        return group.announcement()
+    except RuntimeError:  # The store's host has ended. If that matters, the transport says so.
+        return None

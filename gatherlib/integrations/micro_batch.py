@@ -32,5 +32,5 @@ def _own_size(loader: Any) -> int:
             f'{KEY} is "auto", but the loader has neither a batch size nor a batch sampler that '
             "can be read twice. Set it to a number in the DeepSpeed configuration."
         )
-    with samplers.rehearsal(sampler, loader.dataset) as copy:
+    with samplers.rehearsal(loader) as copy:
         return max((len(list(batch)) for batch in islice(copy, _BATCHES_SEEN)), default=1)

@@ -9,13 +9,14 @@ from typing import Any, Generic, TypeVar
 from gatherlib.attribution.loops import LoaderLog
 from gatherlib.errors import ArgumentError, GatherError
 from gatherlib.groups import Group
-from gatherlib.loading import start
+from gatherlib.loading.drawing import DrawnAhead
 from gatherlib.loading.reader import LoopIterator, PassReader
 from gatherlib.loading.resume import Resume
 from gatherlib.loading.sources import samplers
 from gatherlib.loading.sources.base import Source
 from gatherlib.loading.sources.indexed import IndexedSource
 from gatherlib.loading.sources.streamed import StreamedSource
+from gatherlib.loading.start import Starter
 from gatherlib.loading.strategies.balanced import Balanced
 from gatherlib.loading.strategies.base import Strategy
 from gatherlib.loading.strategies.round_robin import RoundRobin
@@ -36,14 +37,17 @@ def source_for(loader: Any, group: Group, even_batches: bool) -> Source:
 
 @dataclass(frozen=True)
 class Options:
-    """Those of `prepare`, then two for integrations."""
+    """Those of `prepare`, then those for integrations."""
 
     even_batches: bool = False
     even_steps: bool = True
     sharded: bool = False
     balance: bool = False
+    check_data: bool = True
     make_source: Callable[[Any, Group, bool], Source] = source_for
     skip_steps: int = 0
+    may_start_alone: bool = False
+    """Whether one rank may read without the others, where the order allows it."""
 
 
 class PreparedLoader(Generic[T]):
@@ -54,14 +58,27 @@ class PreparedLoader(Generic[T]):
         # Counted since the latest exchange, so that one rank's extra loader does no lasting harm.
         state = group.state
         state.new_loaders += 1
-        self._name = f"loader {state.new_loaders} of those prepared after call {state.exchanges}"
+        name = f"loader {state.new_loaders} of those prepared after call {state.exchanges}"
         source = options.make_source(loader, group, options.even_batches)
+        source.is_checked = options.check_data
         # A DistributedSampler's parts hold padding. Undoing its split is what removes that.
         self.sharded = options.sharded and not source.splitters
         self.even_batches = source.pads_batches
         self.even_steps = options.even_steps and not options.balance
         self.strategy = self._choose_strategy(source)
         self.strategy.share_lengths()
+        title = (
+            f"{name}, with even_batches={self.even_batches}, even_steps={self.even_steps}, "
+            f"sharded={self.sharded}, balance={options.balance}, check_data={options.check_data}"
+        )
+        self._starter = Starter(self.strategy, title, self.log.id)
+        is_fixed = isinstance(self.strategy, RoundRobin) and samplers.has_fixed_order(loader)
+        self._starts_alone = options.may_start_alone and is_fixed and source.is_read_by_all
+        if group.has_unknown_peers and not samplers.has_fixed_order(loader):
+            raise ArgumentError(
+                "This slice of a mesh leaves out the pipeline's other stages, so they could not be "
+                "given the same order. Pass the whole mesh as `group=`."
+            )
         self.next_resume: Resume | None = None
         """What the next loop takes up. It serves that one pass."""
         if options.even_batches and not self.even_batches and group.rank == 0:
@@ -82,7 +99,7 @@ class PreparedLoader(Generic[T]):
             with suppress(samplers.Uncopyable), self.strategy.source.rehearsal() as reading:
                 if reading:
                     turns = deal(reading.batches, 0, self.group.size)
-                    furthest = start.DrawnAhead(turns, reading.samples_ahead).draw()
+                    furthest = DrawnAhead(turns, reading.samples_ahead).draw()
                     if furthest is None or furthest.last:
                         return furthest.round_rows if furthest else 0
         return self.log.latest_pass.remainder if self.log.latest_pass else None
@@ -95,12 +112,7 @@ class PreparedLoader(Generic[T]):
 
     def set_epoch(self, epoch: int) -> None:
         """Pass `epoch` on to the samplers and the data set. Every rank must call it."""
-        if listeners := samplers.epoch_listeners(self.original):
-            # A sampler may shuffle itself now, and not when it is read.
-            with start.drawing(self.strategy, start.share_random(self.strategy)):
-                for part in listeners:
-                    part.set_epoch(epoch)
-            self.strategy.share_lengths()
+        self._starter.set_epoch(epoch, self._starts_alone)
 
     def steps_for(self, batches: list[int]) -> int | None:
         """Return this rank's steps, if they are known, given the batches in each rank's source."""
@@ -123,20 +135,17 @@ class PreparedLoader(Generic[T]):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "original":
             raise AttributeError(name)
-        return getattr(self.original, name)
+        found = getattr(self.original, name)
+        # The original has been read ahead, so its own state would skip batches.
+        return self.strategy.source.state_dict if name == "state_dict" else found
 
     def __iter__(self) -> LoopIterator[T]:
         return LoopIterator(self.log, self._start_loop)
 
     def start_pass(self, resume: Resume | None) -> PassReader:
         """Start a pass that is not a loop of the user's. Every rank must call."""
-        where = (
-            f"starting a pass over {self._name}, with even_batches={self.even_batches}, "
-            f"even_steps={self.even_steps}, sharded={self.sharded}, balance={self.options.balance}"
-        )
-        reader = start.start_pass(
-            self.strategy, where, self.log.id, resume, self.options.skip_steps
-        )
+        alone = self._starts_alone and resume is None
+        reader = self._starter.start(resume, self.options.skip_steps, alone)
         self.log.latest_pass = reader.record
         return reader
 

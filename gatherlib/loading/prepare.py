@@ -24,6 +24,7 @@ def prepare(
     even_steps: bool = True,
     sharded: bool = False,
     balance: bool = False,
+    check_data: bool = True,
 ) -> PreparedLoader[T]:
     """Return this rank's share of the batches of `loader`, which itself is left as it is.
 
@@ -35,6 +36,8 @@ def prepare(
         sharded: Each rank's loader holds its own part of the data already.
         balance: Let each rank take the next batch when it is free. The model must have no
             collectives, and results must go to a `Collector` or a `Mean`.
+        check_data: Load a few samples before the first pass, to check that the ranks hold the same
+            data, or different parts of it with `sharded`.
 
     Raises:
         ArgumentError: If `loader` is not iterable, or the options do not go with it.
@@ -63,6 +66,7 @@ def prepare(
         even_steps=even_steps and before.even_steps,
         sharded=sharded or before.sharded,
         balance=balance or before.balance,
+        check_data=check_data and before.check_data,
     )
     if earlier and (members, options) == (earlier.group, before):
         return earlier

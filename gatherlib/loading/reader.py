@@ -6,7 +6,9 @@ from typing import Any, TypeVar
 from gatherlib.attribution import loops
 from gatherlib.attribution.loops import LOOPS, LoaderLog, Loop
 from gatherlib.errors import GatherError
+from gatherlib.groups import waiting
 from gatherlib.loading.sources.base import Loaded, LoadFailure
+from gatherlib.loading.sources.collating import ListFinder
 from gatherlib.loading.sources.random_state import SharedRandom
 from gatherlib.passes.record import Pass
 from gatherlib.passes.step import Step
@@ -17,13 +19,18 @@ T = TypeVar("T")
 class PassReader(Iterator[tuple[Step, Any]]):
     """Each batch with its step. Like a DataLoader's iterator, it goes on after a bad sample."""
 
-    def __init__(self, record: Pass, turns: Iterator[Loaded], random: SharedRandom) -> None:
+    def __init__(
+        self, record: Pass, turns: Iterator[Loaded], random: SharedRandom, loader: Any
+    ) -> None:
         self.record, self.random, self._turns = record, random, turns
+        self._lists = ListFinder(loader)
         self._failure: str | None = None
 
     def __next__(self) -> tuple[Step, Any]:
         if self._failure:
             raise cannot_go_on(self._failure)
+        if self.record.group.state.has_announced:
+            waiting.withdraw_load_error(self.record.group)
         try:
             for turn, batch in self._turns:
                 self.record.note(turn, not turn.idle and type(batch) is not LoadFailure)
@@ -33,13 +40,16 @@ class PassReader(Iterator[tuple[Step, Any]]):
                 turn = None
         except BaseException as error:  # A sampler or a stream has failed, and cannot go on.
             self._failure = repr(error)
+            if not isinstance(error, GatherError):
+                waiting.announce_load_error(self.record.group, error)
             raise
         if turn is None:
             self.record.end()
             raise StopIteration
         if type(batch) is LoadFailure:
-            raise batch.pop() if batch else GatherError("This filler repeats a batch that failed.")
-        return Step(turn, self.record), batch
+            waiting.announce_load_error(self.record.group, batch[0])
+            raise batch.pop()
+        return Step(turn, self.record, self._lists.of(batch, turn.batch)), batch
 
 
 class LoopIterator(Iterator[T]):

@@ -1,17 +1,16 @@
-"""Starts a pass: the ranks agree on random numbers, draw, and check that they drew the same."""
+"""Starts a pass: the ranks agree on random numbers, draw, and check what they drew."""
 
-from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from gatherlib.attribution.loops import LOOPS
-from gatherlib.errors import ArgumentError, RankMismatchError, by_rank
+from gatherlib.errors import ArgumentError
 from gatherlib.exchange import engine
-from gatherlib.exchange.headers import SHARDED_ADVICE, Call
-from gatherlib.groups import Group
+from gatherlib.loading.checks import parts, same_data
+from gatherlib.loading.drawing import DrawnAhead
 from gatherlib.loading.reader import PassReader
 from gatherlib.loading.resume import Resume
 from gatherlib.loading.sources import fingerprint, random_state, samplers
@@ -20,101 +19,101 @@ from gatherlib.loading.strategies.base import Strategy
 from gatherlib.passes.record import Pass
 from gatherlib.passes.turns import Turn
 
-_SAMPLES_PER_TURN = 16  # What a turn itself costs in memory
 
+class Starter:
+    """Starts each pass of one loader. `title` must be the same on every rank."""
 
-def start_pass(
-    strategy: Strategy, where: str, loader_id: int, resume: Resume | None, skip: int
-) -> PassReader:
-    """Return the reader of a new pass, without its first `skip` steps. Every rank must call.
+    def __init__(self, strategy: Strategy, title: str, loader_id: int) -> None:
+        self._strategy, self._group, self._source = strategy, strategy.group, strategy.source
+        self._title, self._loader_id = title, loader_id
+        self._is_indexed = samplers.is_indexed(self._source.loader) and self._source.is_read_by_all
+        self._checks_content = self._source.is_checked  # Until that has been done once
+        # The groups whose ranks must draw what this rank draws
+        shares = strategy.shares_data and self._group.size > 1
+        groups = [self._group if shares else None, self._group.peers]
+        self._sharers = [group for group in groups if group]
 
-    Raises RankMismatchError unless all ranks give the same `where`, and draw the same batches.
-    """
-    group, source, done = strategy.group, strategy.source, resume or Resume()
-    done = replace(done, steps=max(done.steps, skip))
-    engine.share(group, f"{where} and {done.steps} steps to skip", None)
-    group.state.passes += 1
-    name = f"pass {group.state.passes}"
-    strategy.share_lengths()
-    shared = share_random(strategy, resume)
-    at_start, is_resumable = shared.states, resume is not None
-    is_compared = is_resumable or (bool(_sharers(strategy)) and source.is_read_by_all)
+    def start(self, resume: Resume | None, skip: int, alone: bool) -> PassReader:
+        """Return the reader of a new pass, without its first `skip` steps.
 
-    def draw(turns: Iterator[Turn]) -> tuple[Iterator[Turn], Turn | None]:
-        context: Any = partial(drawing, strategy, shared) if at_start else nullcontext
-        ahead = DrawnAhead(turns, reading.samples_ahead, context)
-        _check_draws(strategy, name, ahead, is_resumable)
-        return iter(ahead), ahead.last_turn
+        Every rank must call, and all raise if their data does not go together. With `alone`, which
+        needs a fixed order, it does not communicate, and the pass's first gather makes the checks.
+        """
+        group, source, done = self._group, self._source, resume or Resume()
+        done = replace(done, steps=max(done.steps, skip))
+        where = f"starting a pass over {self._title} and {done.steps} steps to skip"
+        name = f"the pass begun after call {group.state.exchanges}" if alone else self._meet(where)
+        shared = SharedRandom([], []) if alone else self._share_random(resume)
+        at_start = shared.states
+        checks: list[Callable[[], None]] = []
 
-    # The saved run has made this pass's draws already.
-    with random_state.untouched(random_state.rngs_in([]) if resume and resume.steps else []):
-        reading = source.open(is_compared, is_resumable)
-        turns, in_lockstep, last_turn = strategy.deal(name, reading, done, draw)
-    facts = source.pads_batches, in_lockstep, at_start, resume, len(done.stored), last_turn
-    return PassReader(Pass(name, loader_id, group, *facts, reading.refusals), turns, shared)
+        def draw(turns: Iterator[Turn]) -> tuple[Iterator[Turn], Turn | None]:
+            drawing: Any = partial(self._drawing, shared)
+            is_needed = at_start or source.splitters
+            ahead = DrawnAhead(turns, reading.samples_ahead, drawing if is_needed else nullcontext)
+            describe = cache(partial(self._draw_first, ahead))
+            if alone:
+                checks.append(partial(self._check_same, where, partial(str, describe())))
+            else:
+                self._check(f"starting {name}", describe, ahead)
+            return iter(ahead), ahead.last_turn
 
+        is_compared = resume is not None or (bool(self._sharers) and source.is_read_by_all)
+        is_compared |= self._checks_content and group.size > 1
+        # The saved run has made this pass's draws already.
+        with random_state.untouched(random_state.rngs_in([]) if resume and resume.steps else []):
+            reading = source.open(is_compared, resume is not None)
+            turns, in_lockstep, last_turn = self._strategy.deal(name, reading, done, draw)
+        record = Pass(
+            name,
+            self._loader_id,
+            group,
+            even_batches=source.pads_batches,
+            in_lockstep=in_lockstep,
+            random_at_start=at_start,
+            resume=resume,
+            stored_batches=len(done.stored),
+            last_turn=last_turn,
+            deferred_checks=checks,
+            refusals=reading.refusals,
+        )
+        return PassReader(record, turns, shared, source.loader)
 
-def share_random(strategy: Strategy, resume: Resume | None = None) -> SharedRandom:
-    """Return the first rank's random numbers, or those that `resume` has. Every rank must call."""
-    groups = _sharers(strategy)
-    rngs = samplers.generators_of(strategy.source.loader) if groups or resume else []
-    own = random_state.states_of(rngs)
-    own = resume.restore(rngs, own) if resume else own
-    states = engine.from_first(groups, f"sharing the states of {len(rngs)} generators", lambda: own)
-    if resume:  # The loader's own generators go on from the resumed pass.
-        random_state.set_states(rngs[GLOBAL_RNGS : len(resume.random)], states[GLOBAL_RNGS:])
-    return SharedRandom(rngs, states)
+    def set_epoch(self, epoch: int, alone: bool) -> None:
+        if listeners := samplers.epoch_listeners(self._source.loader):
+            # A sampler may shuffle itself now, and not when it is read.
+            with self._drawing(SharedRandom([], []) if alone else self._share_random(None)):
+                for part in listeners:
+                    part.set_epoch(epoch)
+            self._strategy.share_lengths()
 
+    def _meet(self, where: str) -> str:
+        engine.share(self._group, where, None)
+        self._group.state.passes += 1
+        self._strategy.share_lengths()
+        return f"pass {self._group.state.passes}"
 
-@contextmanager
-def drawing(strategy: Strategy, shared: SharedRandom) -> Iterator[None]:
-    """In this block, the user's samplers and streams behave as they would in one process."""
-    with shared.drawing(), samplers.unsplit(strategy.source.splitters):
-        yield
+    def _share_random(self, resume: Resume | None) -> SharedRandom:
+        """The first rank's random numbers, or those that `resume` has."""
+        loader = self._source.loader
+        # A stream draws as the loop runs. One rank too keeps those draws apart from the loop's.
+        draws_later = not self._is_indexed and not isinstance(loader, (list, tuple))
+        rngs = samplers.generators_of(loader) if self._sharers or resume or draws_later else []
+        own = random_state.states_of(rngs)
+        own = resume.restore(rngs, own) if resume else own
+        where = f"sharing the states of {len(rngs)} generators"
+        states = engine.from_first(self._sharers, where, lambda: own)
+        if resume:  # The loader's own generators go on from the resumed pass.
+            random_state.set_states(rngs[GLOBAL_RNGS : len(resume.random)], states[GLOBAL_RNGS:])
+        return SharedRandom(rngs, states)
 
+    @contextmanager
+    def _drawing(self, shared: SharedRandom) -> Iterator[None]:
+        """In this block, the user's samplers and streams behave as they would in one process."""
+        with shared.drawing(), samplers.unsplit(self._source.splitters):
+            yield
 
-class DrawnAhead:
-    """Turns, drawn about `samples` at a time, since entering `context` is slow."""
-
-    def __init__(
-        self,
-        turns: Iterator[Turn],
-        samples: int,
-        context: Callable[[], AbstractContextManager[None]] = nullcontext,
-    ) -> None:
-        self._turns, self._samples, self._context = turns, samples, context
-        self._drawn: deque[Turn] = deque()
-        self.last_turn: Turn | None = None
-
-    def draw(self) -> Turn | None:
-        """Draw further, and return the furthest turn. None if there was no more."""
-        budget, turn = self._samples, None
-        with self._context():
-            for turn in self._turns:
-                self._drawn.append(turn)
-                budget -= (turn.round_rows or 0) + _SAMPLES_PER_TURN
-                if budget <= 0:
-                    break
-        if turn and turn.last:
-            self.last_turn = turn._replace(batch=turn.batch._replace(content=None))
-        return turn
-
-    def __iter__(self) -> Iterator[Turn]:
-        while self._drawn or self.draw():
-            yield self._drawn.popleft()
-
-
-def _sharers(strategy: Strategy) -> list[Group]:
-    """The groups whose ranks must draw what this rank draws."""
-    group = strategy.group
-    shares = strategy.shares_data and group.size > 1
-    return [members for members in (group if shares else None, group.peers) if members]
-
-
-def _check_draws(strategy: Strategy, name: str, ahead: DrawnAhead, is_resumable: bool) -> None:
-    group, source = strategy.group, strategy.source
-
-    def draw() -> str:
+    def _draw_first(self, ahead: DrawnAhead) -> str:
         before = LOOPS.candidates()
         furthest = ahead.draw()
         if LOOPS.candidates() != before:
@@ -123,23 +122,32 @@ def _check_draws(strategy: Strategy, name: str, ahead: DrawnAhead, is_resumable:
                 "wrapper as it is, without preparing it."
             )
         drawn = f"fingerprint {furthest.pass_fingerprint:08x}" if furthest else "no batch"
-        if samplers.is_indexed(source.loader) and source.is_read_by_all:
-            return f"{fingerprint.describe(source.loader.dataset)}, {drawn}"
-        return drawn
+        dataset = getattr(self._source.loader, "dataset", None)
+        return f"{fingerprint.describe(dataset)}, {drawn}" if self._is_indexed else drawn
 
-    # Through the engine, a failure to draw reaches every rank.
-    where = f"starting {name}"
-    if strategy.shares_data and group.size > 1:
-        drawn = _same(engine.share_result(group, Call(where), draw), SHARDED_ADVICE)
-    else:
-        drawn = engine.confirmed(group, where, draw) if is_resumable else draw()
-    if group.peers:
-        draws = engine.share(group.peers, "starting a pass", f"data rank {group.rank}, {drawn}")
-        _same(draws, "The model-parallel peers of a rank must be given the same data as it.")
+    def _check(self, where: str, describe: Callable[[], str], ahead: DrawnAhead) -> None:
+        group, loader = self._group, self._source.loader
+        if not self._strategy.shares_data:
+            engine.confirmed(group, where, describe)  # So that a failure reaches every rank
+            if self._checks_content and self._is_indexed:
+                parts.check_indices(group, loader, ahead.drawn)
+            elif self._checks_content:
+                parts.check_streams(group, loader, next(iter(ahead.drawn), None), ahead.draw)
+        self._check_same(where, describe)
+        describe()  # In a world of one, nothing has drawn yet.
 
-
-def _same(draws: list[Any], advice: str) -> Any:
-    if len(set(draws)) > 1:
-        found = by_rank(enumerate(draws))
-        raise RankMismatchError(f"The ranks have drawn different batches:{found}\n{advice}")
-    return draws[0]
+    def _check_same(self, where: str, describe: Callable[[], str]) -> None:
+        group, loader = self._group, self._source.loader
+        by_content = self._checks_content and self._is_indexed
+        if group in self._sharers:
+            same_data.check(group, where, describe, loader, by_content)
+        if group.peers:
+            same_data.check(
+                group.peers,
+                "starting a pass",
+                lambda: f"data rank {group.rank}, {describe()}",
+                loader,
+                by_content,
+                "The model-parallel peers of a rank must be given the same data as it.",
+            )
+        self._checks_content = False

@@ -1,6 +1,8 @@
 """The record of one pass. Gathers read it, and infer nothing."""
 
-from dataclasses import dataclass
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 from gatherlib.errors import GatherError
@@ -19,20 +21,24 @@ class Pass:
     """The same on every rank."""
     loader_id: int
     group: Group
-    even_batches: bool
-    in_lockstep: bool
+    even_batches: bool = False
+    in_lockstep: bool = True
     """Whether every rank is sure to run every step."""
-    random_at_start: list[Any]
-    resume: object
+    random_at_start: list[Any] = field(default_factory=list)
+    resume: object = None
     """What it was started with, so that whoever asked for the pass can know it."""
-    stored_batches: int
+    stored_batches: int = 0
     """Those that a resumed Collector has, and that are skipped."""
-    last_turn: Turn | None
+    last_turn: Turn | None = None
     """This rank's turn in the last round, once that is drawn."""
-    refusals: list[str]
+    deferred_checks: list[Callable[[], None]] = field(default_factory=list)
+    """Collective checks that the start of the pass has left to its first gather."""
+    refusals: list[str] = field(default_factory=list)
     """Why the results cannot be those of one process, as far as the batches have been drawn."""
 
     fingerprint: int = 0
+    fingerprints: "array[int]" = field(default_factory=lambda: array("I"))
+    """After each round so far, as long as the rest of the pass has not been drawn and compared."""
     steps: int = 0
     real_batches: int = 0
     is_complete: bool = False
@@ -42,6 +48,8 @@ class Pass:
         """Record a round, whether or not this rank runs a step in it."""
         self.steps += is_yielded
         self.real_batches += is_yielded and not turn.filler
+        if self.last_turn is None:
+            self.fingerprints.append(turn.pass_fingerprint)
         if turn.last:
             self.last_turn = turn._replace(batch=turn.batch._replace(content=None))
         elif (last := self.last_turn) and last.idle and last.number == turn.number + 1:
@@ -64,6 +72,12 @@ class Pass:
         dealt = self.last_turn.batches_dealt if self.last_turn else None
         return None if dealt is None else self.stored_batches + dealt
 
+    def run_deferred_checks(self) -> None:
+        """Every rank must call it before it gathers anything of this pass."""
+        while self.deferred_checks:
+            self.deferred_checks[0]()
+            del self.deferred_checks[0]
+
     def check_exact(self) -> None:
         if self.refusals:
             raise GatherError(self.refusals[0])
@@ -82,5 +96,6 @@ class Pass:
             raise GatherError(
                 f"This pass skips {self.stored_batches} batches that a Collector has in its "
                 "folder, so any other result of it would be partial. Add these values to that "
-                "Collector, and reduce them after `gather`."
+                "Collector, and reduce them after `gather`. For a gather of one step alone, pass "
+                "`step=loader.step`."
             )

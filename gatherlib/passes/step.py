@@ -4,6 +4,7 @@ from typing import Any
 
 from gatherlib.passes.record import Pass
 from gatherlib.passes.turns import Turn
+from gatherlib.payload.rows import Collated
 
 _SHOWN = ("number", "place", "rows", "size", "filler", "last")
 
@@ -30,9 +31,10 @@ class Step:
     round_has_padding: bool
     fingerprint: int
     pass_fingerprint: int
+    collated: Collated
     origin: Pass
 
-    def __init__(self, turn: Turn, origin: Pass) -> None:
+    def __init__(self, turn: Turn, origin: Pass, collated: Collated) -> None:
         batch, group = turn.batch, origin.group
         vars(self).update(
             number=turn.number,
@@ -44,6 +46,7 @@ class Step:
             round_has_padding=turn.has_padding,
             fingerprint=batch.fingerprint,
             pass_fingerprint=turn.pass_fingerprint,
+            collated=collated,
             origin=origin,
         )
 

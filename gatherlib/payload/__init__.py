@@ -2,5 +2,5 @@
 
 `tree` walks nested data, and `containers` puts it together again. `rows` tells rows from fields.
 `packing` turns the fields into buffers through `codecs`, and `spec` describes them and says what
-can be joined. `merge` builds the result.
+can be joined. `merge` builds the result. `summary` tells whether two ranks hold the same.
 """

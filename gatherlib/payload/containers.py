@@ -7,9 +7,12 @@ import sys
 from collections import UserDict, defaultdict
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from functools import lru_cache, partial
+from numbers import Real
 from typing import Any, NamedTuple
 
-from gatherlib.errors import GatherError
+from torch.nn.utils.rnn import PackedSequence
+
+from gatherlib.errors import ArgumentError, GatherError
 
 
 class Container(NamedTuple):
@@ -45,6 +48,42 @@ def of_class(value: Any) -> Container:
     if cls is defaultdict:
         return _container(cls)._replace(build=partial(defaultdict, value.default_factory))
     return _container(cls)
+
+
+def of_stateless(value: Any) -> Container:
+    """Like `of_class`. Raises ArgumentError if `value` is more than its items."""
+    container = of_class(value)
+    if type(value) in (dict, list, tuple):
+        return container
+    if isinstance(value, PackedSequence) or hasattr(value, "__torch_function__"):
+        raise has_state(value, "a layout of its own")
+    items = dict(children(value) or ())
+    others = {
+        name: held
+        for name, held in getattr(value, "__dict__", {}).items()
+        if not (
+            name.startswith("_")
+            or name in items
+            or (type(held) is dict and held.keys() == items.keys())
+        )
+    }
+    if others:
+        try:
+            rebuilt = vars(container.build(items))
+        except (TypeError, ValueError):
+            rebuilt = {}
+        for name, held in others.items():
+            again = rebuilt.get(name, rebuilt)
+            if again is not held and not (isinstance(held, (Real, str, tuple)) and again == held):
+                raise has_state(value, f"the attribute `{name}`")
+    return container
+
+
+def has_state(value: Any, state: str) -> ArgumentError:
+    return ArgumentError(
+        f"A {type(value).__name__} has {state}, which joining would lose. Gather a dict of plain "
+        "tensors, or one such value for each sample in `gatherlib.Rows(items)`."
+    )
 
 
 def of_copy(value: Any) -> Container:

@@ -7,11 +7,12 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from gatherlib.errors import ArgumentError, GatherError
 from gatherlib.groups import Block
 from gatherlib.payload.codecs import dense, irregular, json_rows, pickled
-from gatherlib.payload.containers import Container
+from gatherlib.payload.containers import Container, has_state
 from gatherlib.payload.spec import FieldSpec, Layout
 from gatherlib.payload.tree import Tree, show
 
@@ -107,6 +108,7 @@ def _pack_node(
     if isinstance(node, Tensor):
         if type(node) is not Tensor:
             node = dense.local_tensor(node)
+            _check_stateless(node)
     elif isinstance(node, np.generic) and not isinstance(node, (str, bytes)):
         node = np.asarray(node)
     elif not isinstance(node, np.ndarray):
@@ -116,6 +118,8 @@ def _pack_node(
         return _as_objects(
             FieldSpec("list", sequence, (len(items),) if is_rows else ()), items, keep
         )
+    elif type(node) is not np.ndarray:
+        _check_stateless(node)
     if not dense.is_dense(node):
         label, shape = irregular.describe(node)
         if rows is not None:
@@ -128,6 +132,16 @@ def _pack_node(
     stays = direct is not None and node.device == direct
     spec = _tensor_spec(node.dtype, node.shape, stays)
     return spec, [dense.to_flat_tensor(node) if stays else dense.to_bytes(node)]
+
+
+def _check_stateless(subclassed: Any) -> None:
+    state = getattr(subclassed, "__dict__", None)
+    if (
+        state
+        and dense.is_dense(subclassed)
+        and not isinstance(subclassed, (Parameter, np.memmap, np.matrix))
+    ):
+        raise has_state(subclassed, f"attributes such as `{next(iter(state))}`")
 
 
 @lru_cache(maxsize=1024)

@@ -64,9 +64,9 @@ def map_fields(
     return unflatten({p: x if type(x) is Container else function(x) for p, x in tree.items()})
 
 
-def show(path: Path) -> str:
+def show(path: Path, root: str = "data") -> str:
     """Spell a path for a message, as in `data['logits'][0]`."""
-    return "data" + "".join(f"[{key!r}]" for key in path)
+    return root + "".join(f"[{key!r}]" for key in path)
 
 
 def _visit(value: Any, path: Path, is_field: IsField, describe: Describe, tree: Tree) -> None:

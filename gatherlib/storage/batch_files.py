@@ -1,4 +1,4 @@
-"""An Arrow file with a row for each batch, named by its first place and its CRC-32."""
+"""An Arrow file with a row for each batch, named by its first place, its run and its CRC-32."""
 
 import io
 import json
@@ -17,7 +17,7 @@ from gatherlib.errors import GatherError
 from gatherlib.payload.packing import PackedBatch
 from gatherlib.payload.spec import FieldSpec, Layout
 
-_NAME = re.compile(r"\d{12}-[0-9a-f]{8}-[0-9a-f]{8}\.arrow")
+_NAME = re.compile(r"\d{12}-(?:(?P<run>[0-9a-f]{32})-)?[0-9a-f]{8}-[0-9a-f]{8}\.arrow")
 _SCHEMA = pa.schema(
     {
         "place": pa.int64(),
@@ -52,7 +52,13 @@ def files_in(folder: Path) -> list[Path]:
     return [folder / name for name in names if _NAME.fullmatch(name)]
 
 
-def write(folder: Path, batches: Sequence[tuple[PackedBatch, int]]) -> list[Entry]:
+def run_of(file: Path) -> str | None:
+    """Return the run that wrote a file. Those of format 1 do not say."""
+    match = _NAME.fullmatch(file.name)
+    return match["run"] if match else None
+
+
+def write(folder: Path, run: str, batches: Sequence[tuple[PackedBatch, int]]) -> list[Entry]:
     """Store parts, each with the fingerprint of its batch."""
     columns = zip(
         *((p.place, mark, _layout_text(p.layout), p.buffers) for p, mark in batches), strict=True
@@ -64,7 +70,7 @@ def write(folder: Path, batches: Sequence[tuple[PackedBatch, int]]) -> list[Entr
         with pa.ipc.new_file(sink, _SCHEMA) as writer:
             writer.write_batch(table)
         # The random part keeps it apart from a damaged copy, which another rank will delete.
-        return f"{batches[0][0].place:012d}-{uuid.uuid4().hex[:8]}-{sink.checksum:08x}.arrow"
+        return f"{batches[0][0].place:012d}-{run}-{uuid.uuid4().hex[:8]}-{sink.checksum:08x}.arrow"
 
     file = write_atomically(folder, fill)
     return [

@@ -3,7 +3,7 @@
 import fcntl
 import json
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -11,7 +11,7 @@ from gatherlib.errors import GatherError
 from gatherlib.passes.record import Pass
 from gatherlib.storage import batch_files
 
-FORMAT = 1
+FORMAT = 2
 _MANIFEST, _LENGTH, _LOCK = "gatherlib.json", "length.json", "lock"
 
 
@@ -23,7 +23,17 @@ class Manifest:
     """What must be the same about the loader, beside the batches that are stored."""
     random: str
     pad_value: Any
+    samples: dict[str, list[int | None]] | None = None
+    """Checksums of a few samples of a map-style data set."""
+    format_1_files: list[str] = field(default_factory=list)
+    """The run's files that do not name it, if it began in format 1."""
     format: int = FORMAT
+
+    def owns(self, file: Path) -> bool:
+        """Whether a batch file is of this run. Another's may have been copied or written here."""
+        if run := batch_files.run_of(file):
+            return run == self.run
+        return self.format == 1 or file.name in self.format_1_files
 
 
 @dataclass
@@ -54,9 +64,9 @@ def read_manifest(folder: Path) -> Manifest:
     """Raises GatherError if there is none that this version can read."""
     try:
         fields = json.loads((folder / _MANIFEST).read_bytes())
-        if fields["format"] != FORMAT:
+        if fields["format"] not in (1, FORMAT):
             raise GatherError(
-                f"{folder} has format {fields['format']}, and this gatherlib reads {FORMAT}. "
+                f"{folder} has format {fields['format']}, and this gatherlib reads 1 to {FORMAT}. "
                 "Upgrade gatherlib."
             )
         return Manifest(**fields)

@@ -33,10 +33,13 @@ class Results:
             raise GatherError("`Results` needs one folder, or several that are of one run.")
         self.key = manifests[0].key
         (self._pad_value,) = json_rows.load([bytearray(manifests[0].pad_value.encode())])
-        files = [file for place in places for file in batch_files.files_in(place)]
-        self._entries = {
-            entry.place: entry for file in files for entry in batch_files.entries_of(file)
-        }
+        self._entries: dict[int, batch_files.Entry] = {}
+        for place, manifest in zip(places, manifests, strict=True):
+            files = filter(manifest.owns, batch_files.files_in(place))
+            entries = [entry for file in files for entry in batch_files.entries_of(file)]
+            if manifest.format == 1:
+                _check_one_run(entries)
+            self._entries |= {entry.place: entry for entry in entries}
         lengths = {metadata.read_length(place, manifests[0].run) for place in places} - {None}
         if not partial and lengths != {len(self._entries)}:
             whole = f" of {lengths.pop()}" if lengths else ", of a pass that has not finished"
@@ -77,3 +80,16 @@ class Results:
     def _load(self, places: list[int], reader: batch_files.Reader, template: Tree) -> Any:
         batches = reader.load(self._entries[place] for place in places)
         return merge_here(batches, self._layout, self._pad_value, template)
+
+
+def _check_one_run(entries: list[batch_files.Entry]) -> None:
+    """Files of format 1 do not name their run. Two results for one batch show a mix of runs."""
+    first: dict[int, batch_files.Entry] = {}
+    for entry in entries:
+        if first.setdefault(entry.place, entry) is not entry:
+            one, other = batch_files.Reader().load([first[entry.place], entry])
+            if one != other:
+                raise GatherError(
+                    f"{first[entry.place].file} and {entry.file.name} hold different results for "
+                    f"batch {entry.place}. Was one run copied over another? Remove the stale files."
+                )

@@ -6,11 +6,12 @@ The ranks may see one folder, or one on each host. Nothing here changes a folder
 import logging
 from hashlib import sha256
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gatherlib.errors import GatherError
 from gatherlib.exchange import engine
 from gatherlib.groups import Group
+from gatherlib.loading.checks import content
 from gatherlib.storage import batch_files, metadata
 from gatherlib.storage.batch_files import Entry
 from gatherlib.storage.metadata import Manifest
@@ -39,6 +40,7 @@ def find_run(
         manifest = metadata.read_manifest(folder) if names else None
         if manifest:
             _check(manifest, folder, key, loader)
+            names[:] = [name for name in names if manifest.owns(folder / name)]
         return manifest, sha256(" ".join(names).encode()).hexdigest()
 
     call = engine.Call(f"opening a Collector's folder with resume={key!r}")
@@ -71,6 +73,31 @@ def read_stored(group: Group, files: list[Path]) -> Stored:
     mine = {entry.place: entry for entry in entries if entry.place not in taken}
     done = {place: mark for marks in reversed(held) for place, mark in marks.items()}
     return Stored(list(mine.values()), done, damaged)
+
+
+def check_samples(
+    group: Group, folder: Path, stored: Manifest | None, loader: Any, sharded: bool
+) -> content.Checksums:
+    """Return the checksums to store. Raises GatherError if the stored run had other samples."""
+    owner = f" of rank {group.rank}" if sharded else ""
+
+    def compare() -> content.Checksums:
+        if group.rank and not sharded:  # The start of the pass compares it with the first rank.
+            return {}
+        now = {name + owner: marks for name, marks in content.checksums(loader).items()}
+        earlier = (stored and stored.samples) or now
+        earlier = {name: marks for name, marks in earlier.items() if name.endswith(owner)}
+        if fields := content.differing([earlier, now]):
+            fields -= {name + owner for name in content.random_fields(loader)}
+        if fields:
+            raise GatherError(
+                f"{folder} holds results of other data: {min(fields)} is not the same at the same "
+                f"index. {content.CAUSES} Use the same data, or another folder. {content.WAY_OUT}"
+            )
+        return earlier
+
+    shared = engine.share_result(group, engine.Call("comparing a folder's samples"), compare)
+    return {name: marks for of_rank in shared for name, marks in of_rank.items()}
 
 
 def _check(manifest: Manifest, folder: Path, key: str | None, loader: str) -> None:

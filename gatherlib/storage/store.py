@@ -36,8 +36,18 @@ class FolderStore:
         run = engine.share_result(group, call, lambda: self._check_arguments(path, pad_value))[0]
         self._stored_run, files = scan.find_run(group, path, key, _describe(loader))
         self._run = self._stored_run.run if self._stored_run else run
+        self._samples = self._stored_run.samples if self._stored_run else None
+        if loader.options.check_data and samplers.is_indexed(loader.original):
+            self._samples = scan.check_samples(
+                group, path, self._stored_run, loader.original, loader.sharded
+            )
+        # Every host's manifest lists them all, so that copies of their folders can be merged.
+        old = [file.name for file in files if not batch_files.run_of(file)]
+        self._format_1_files = sorted(
+            {x for names in engine.share(group, call.where, old) for x in names}
+        )
         self._metadata = metadata.Metadata(path, list(path.glob(f"{batch_files.UNFINISHED}*")))
-        self._writer = Writer(path, self._metadata.update)
+        self._writer = Writer(path, self._run, self._metadata.update)
         locks: list[BinaryIO] = []
         self._close = weakref.finalize(self, _close, self._writer, locks, os.getpid())
         try:
@@ -64,7 +74,8 @@ class FolderStore:
             stored = self._stored_run
             random = stored.random if stored else random_state.to_text(record.random_at_start)
             fields = self._run, self._key, _describe(self._loader), random, self._pad_text
-            self._metadata.manifest, self._metadata.record = metadata.Manifest(*fields), record
+            manifest = metadata.Manifest(*fields, self._samples, self._format_1_files)
+            self._metadata.manifest, self._metadata.record = manifest, record
 
     def layouts(self) -> Iterable[Layout]:
         return {entry.layout: None for entry in self._stored.entries}

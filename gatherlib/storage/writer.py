@@ -19,9 +19,9 @@ _DELAY_SECONDS = 1.0
 class Writer:
     """`before_writing` runs in the background before each file."""
 
-    def __init__(self, folder: Path, before_writing: Callable[[], None]) -> None:
+    def __init__(self, folder: Path, run: str, before_writing: Callable[[], None]) -> None:
         self.entries: list[Entry] = []
-        self._folder, self._before_writing = folder, before_writing
+        self._folder, self._run_id, self._before_writing = folder, run, before_writing
         self._changed = threading.Condition()
         self._waiting: list[tuple[PackedBatch, int]] = []
         self._bytes = 0
@@ -65,7 +65,7 @@ class Writer:
         while batches := self._next_file():
             try:
                 self._before_writing()
-                self.entries += batch_files.write(self._folder, batches)
+                self.entries += batch_files.write(self._folder, self._run_id, batches)
             except Exception as error:  # Raised in the user's thread, by `put` or `flush`
                 self._error = error
             with self._changed:

@@ -17,8 +17,8 @@ from gatherlib.loading.prepare import prepare
 from gatherlib.loading.resume import Resume, from_position, position_after
 from gatherlib.loading.sources import fingerprint, random_state, samplers
 from gatherlib.passes.step import Step
-from gatherlib.passes.turns import samples_in
-from gatherlib.payload.rows import select_rows
+from gatherlib.passes.turns import Turn, samples_in
+from gatherlib.payload.rows import common_rows, select_rows
 from gatherlib.planning.steps import Schedule, Tail, check_count
 from gatherlib.training.window import Window
 
@@ -157,8 +157,8 @@ class Accumulation(Generic[T]):
             if limit is not None and epoch >= limit:
                 return
             loader.set_epoch(epoch)
-            now = _Epoch(epoch, self._length(epoch, length), length)
             batches = loader.start_pass(resume)
+            now = _Epoch(epoch, self._length(epoch, length, batches.record.last_turn), length)
             length = resume.steps
             for step, batch in batches:
                 length = step.number + 1
@@ -170,9 +170,11 @@ class Accumulation(Generic[T]):
             # Each epoch draws on from the one before, whatever random numbers the model has used.
             resume = Resume(batches.random.states[: random_state.GLOBAL_RNGS])
 
-    def _length(self, epoch: int, earlier: int | None) -> int | None:
+    def _length(self, epoch: int, earlier: int | None, last: Turn | None) -> int | None:
         if self._given_length is not None and epoch == 0:
             return self._given_length
+        if last:  # It has been drawn whole. A sampler's `len` may be an estimate.
+            return last.number + 1
         if samplers.is_stream(self._loader.original):  # A packed stream's `len` is not its length.
             return earlier
         return samplers.length_of(self._loader) or earlier
@@ -192,7 +194,7 @@ class Accumulation(Generic[T]):
             real = [(step, batch) for step, batch in held if not step.filler]
             samples = sum(samples_in(step.rows) for step, _ in real)
             if self._count is None:
-                return samples, samples, all(step.rows is not None for step, _ in real)
+                return samples, samples, all(_has_its_samples(*pair) for pair in real)
             return samples, _total(self._count(_real_rows(*pair)) for pair in real), True
 
         call = engine.Call(f"counting window {before.step + 1}", last.pass_fingerprint)
@@ -225,6 +227,12 @@ class _Epoch:
         if self.length is None or done >= self.length:
             return None
         return (self.epoch * self.length + done) / self.length  # One division, so 1.1 is 1.1.
+
+
+def _has_its_samples(step: Step, batch: Any) -> bool:
+    if step.size is None:
+        return False
+    return step.collated.is_default or (common_rows(batch) or step.size) >= step.size
 
 
 def _real_rows(step: Step, batch: Any) -> Any:

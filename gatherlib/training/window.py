@@ -1,13 +1,13 @@
 """The batches of one optimizer step."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 import torch
 
-from gatherlib.errors import GatherError
+from gatherlib.errors import ArgumentError, GatherError
 from gatherlib.loading.loader import PreparedLoader
 from gatherlib.loading.reader import LoopIterator
 from gatherlib.passes.step import Step
@@ -86,25 +86,28 @@ class Window(Generic[T]):
                 "DeepSpeed would scale the loss again, and skip a short window's step. Set its "
                 "gradient_accumulation_steps to 1, and call `engine.step()` once per window."
             )
-        if self.is_last_batch or is_deepspeed:
-            yield
-        elif hasattr(model, "set_requires_gradient_sync"):  # FSDP2
-            model.set_requires_gradient_sync(False)
-            try:
-                yield
-            finally:
-                model.set_requires_gradient_sync(True)
-        elif hasattr(model, "no_sync"):
-            with model.no_sync():
-                yield
-        else:  # A plain module, in a world of one
+        wrappers = [] if is_deepspeed else _synchronised_parts(model)
+        if self._loader.group.size > 1 and not (is_deepspeed or wrappers):
+            raise ArgumentError(
+                f"Nothing synchronises this {type(model).__name__}, so each rank would train on "
+                "its own batches. Pass the model that DDP, FSDP or DeepSpeed has wrapped. If you "
+                "average the gradients yourself, leave `no_sync` out."
+            )
+        with ExitStack() as stack:
+            for wrapper in [] if self.is_last_batch else wrappers:
+                if hasattr(wrapper, "no_sync"):
+                    stack.enter_context(wrapper.no_sync())
+                else:  # FSDP2
+                    wrapper.set_requires_gradient_sync(False)
+                    stack.callback(wrapper.set_requires_gradient_sync, True)
             yield
 
     def _scale(self) -> float:
         if not self._is_counted:
             raise GatherError(
-                "The loader does not do the batching, so the samples in a batch are not known. "
-                "Pass `count=`, a function of a batch, to `accumulate`."
+                "The samples in a batch are not known: the loader does not do the batching, or "
+                "its `collate_fn` gives fewer rows than it got samples. Pass `count=`, a function "
+                "of a batch, to `accumulate`."
             )
         return self._loader.group.size / self.count if self.count else 0.0
 
@@ -115,3 +118,11 @@ class Window(Generic[T]):
                 yield step, batch
         finally:
             self._current = None
+
+
+def _synchronised_parts(model: Any) -> list[Any]:
+    """The outermost modules of `model` that exchange gradients."""
+    if hasattr(model, "no_sync") or hasattr(model, "set_requires_gradient_sync"):
+        return [model]
+    children = model.children() if isinstance(model, torch.nn.Module) else ()
+    return [part for child in children for part in _synchronised_parts(child)]

@@ -8,11 +8,12 @@ import time
 import torch
 import torch.distributed as dist
 from mpi4py import MPI
+from torch.utils.data import DataLoader
 
 import gatherlib
 
 from ranks import refused
-from samples import gathered, numbers
+from samples import Mapped, gathered, numbers
 
 comm = MPI.COMM_WORLD
 
@@ -73,6 +74,15 @@ def late():
         gatherlib.gather(1, timeout=1)
     with refused("failed earlier"):
         gatherlib.gather(1)
+
+
+def load_error():
+    try:
+        gathered(gatherlib.prepare(DataLoader(Mapped(range(8), lambda i: 1 // (i - 3)))))
+    except ZeroDivisionError:
+        time.sleep(8)  # As if in a barrier
+    except gatherlib.RankLostError as error:
+        assert "Rank 1 could not load a batch" in str(error)
 
 
 def stopped():

@@ -2,5 +2,5 @@
 
 `base` says what a source does. `indexed` does it for map-style data, with `array_batches` as its
 fast path, and `streamed` for all else. `samplers` looks inside a loader, and `counting` counts it.
-The others are their tools: `copying`, `fingerprint`, `padding` and `random_state`.
+Their tools are `collating`, `copying`, `fingerprint`, `padding`, `random_state` and `seeding`.
 """

@@ -32,6 +32,8 @@ class Source(ABC):
     pads_batches = False
     """Whether a batch may mix real and repeated samples."""
     is_read_by_all = True
+    is_checked = True
+    """False under `check_data=False`."""
 
     def __init__(self, loader: Any, group: Group) -> None:
         self.loader = loader
@@ -44,6 +46,10 @@ class Source(ABC):
     def rehearsal(self) -> AbstractContextManager[Reading | None]:
         """The next pass, if it can be drawn without a trace."""
         return nullcontext()
+
+    def state_dict(self) -> Any:
+        """Return the loader's own state, as it was after the batches that have been yielded."""
+        return self.loader.state_dict()
 
     def length(self) -> int | None:
         """Return the number of batches that the loader claims, if it does."""

@@ -1,5 +1,6 @@
 """Counts the batches of a loader that is not prepared, and leaves no trace."""
 
+import sys
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
@@ -14,11 +15,11 @@ def count_up_to(loader: Any, limit: int) -> int | None:
     if samplers.is_indexed(loader):
         sampler = getattr(loader, samplers.slot_of(loader))
         _check_repeatable(sampler)
-        if samplers.has_length(sampler):
-            with random_state.untouched(samplers.generators_of(loader)):
-                return len(sampler)
-        with samplers.rehearsal(sampler, loader.dataset) as copy:
-            return _read(copy, limit)
+        if samplers.has_true_length(sampler):
+            return len(sampler)
+        with samplers.rehearsal(loader) as copy:
+            # A sampler with a length ends, however long it is.
+            return _read(copy, sys.maxsize if samplers.has_length(sampler) else limit)
     _check_repeatable(getattr(loader, "dataset", loader))
     if not (samplers.is_stock(loader) and loader.batch_size and not loader.num_workers):
         # A copy, or persistent workers would start now, with seeds that the run does not know.

@@ -1,9 +1,9 @@
 """Map-style data: every rank draws all the indices, and loads only its own batches."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import tee
+from itertools import repeat, tee
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,11 @@ from torch.utils.data import DataLoader, default_collate
 
 from gatherlib.errors import GatherError
 from gatherlib.groups import Group
-from gatherlib.loading.sources import fingerprint, samplers
+from gatherlib.loading.sources import fingerprint, samplers, seeding
 from gatherlib.loading.sources.array_batches import ArrayBatches
 from gatherlib.loading.sources.base import Loaded, LoadFailure, Reading, Source
-from gatherlib.loading.sources.copying import clone_loader, copy_batch
+from gatherlib.loading.sources.collating import CountingCollate, Shortened
+from gatherlib.loading.sources.copying import clone_loader, copy_indices
 from gatherlib.loading.sources.padding import PaddingCollate, padded
 from gatherlib.loading.sources.random_state import draw_seed
 from gatherlib.passes.turns import Batch, Turn
@@ -49,8 +50,10 @@ class IndexedSource(Source):
         self._collate: Any = loader.collate_fn
         if self._pad_to and not self._pads_indices:
             self._collate = PaddingCollate(loader.collate_fn, self._pad_to)
+        elif self._collates and loader.collate_fn not in (default_collate, list):
+            self._collate = CountingCollate(loader.collate_fn)
         self._persistent: DataLoader[Any] | None = None
-        self._passes = 0
+        self._passes = self._seed = 0
 
     def open(self, is_compared: bool, is_resumable: bool) -> Reading:
         generator = self.loader.generator or torch.default_generator
@@ -58,19 +61,15 @@ class IndexedSource(Source):
 
         def load(turns: Iterator[Turn]) -> Iterator[Loaded]:
             to_load, to_yield = tee(turns)
-            pad_to = self._pad_to if self._pads_indices else None
-            indices = (
-                padded(t.batch.content, t.batch.rows and pad_to) for t in to_load if not t.idle
-            )
             # Each rank seeds its workers from its own generator, as the plain loader would. Where
             # drawing the indices advanced that generator, it has already counted this seed.
             after = generator.get_state()
             generator.set_state(before)
-            batches = self._load(indices)
+            next_batch = self._load((turn.batch for turn in to_load if not turn.idle), self._seed)
             if not torch.equal(before, after):
                 generator.set_state(after)
             self._passes += 1
-            return self._loaded(to_yield, batches, self._passes)
+            return self._loaded(to_yield, next_batch, self._passes)
 
         return self._reading(self._sampler, partial(self._start_sampler, is_resumable), load)
 
@@ -79,8 +78,7 @@ class IndexedSource(Source):
         if not samplers.has_length(self._sampler):
             yield None
             return
-        rehearsal = samplers.rehearsal(self._sampler, self.loader.dataset)
-        with samplers.unsplit(self.splitters), rehearsal as copy:
+        with samplers.unsplit(self.splitters), samplers.rehearsal(self.loader) as copy:
             yield self._reading(copy, partial(iter, copy), iter)
 
     def _reading(self, sampler: Any, start: Any, load: Any) -> Reading:
@@ -93,22 +91,45 @@ class IndexedSource(Source):
         """Do as DataLoader does, so that a seed gives the very order of the plain loader."""
         indices: Iterator[Any] = iter(self._sampler)
         if self._persistent is None or as_if_new:
-            draw_seed(self.loader.generator)
+            self._seed = draw_seed(self.loader.generator)
             if self.loader.num_workers:
                 indices = iter(self._sampler)
-        return indices
+        else:  # With persistent workers, DataLoader draws no seed for a later pass.
+            self._seed = seeding.batch_seed(self._seed, -2)
+        # Some samplers are their own iterator, and start again at each `iter`.
+        return map(next, repeat(indices))
 
     def _batches(self, start: Any) -> Iterator[Batch]:
-        for place, index in enumerate(start()):
+        is_watched = self.is_checked and not self.loader.num_workers
+        indices = samplers.without_steering(start(), self.loader.dataset) if is_watched else start()
+        for place, index in enumerate(indices):
             # A sampler may refill one list or array for each batch.
-            index = list(index) if isinstance(index, Iterator) else copy_batch(index)
+            index = list(index) if isinstance(index, Iterator) else copy_indices(index)
             if self._collates or _is_batch(index):
                 size = len(index) and max(len(index), self._pad_to or 0)
                 yield Batch(index, len(index), size, fingerprint.of_indices(index), place)
             else:
                 yield Batch(index, None, None, fingerprint.of_value(index), place)
 
-    def _load(self, indices: Iterator[Any]) -> Iterator[Any]:
+    def _load(self, batches: Iterator[Batch], pass_seed: int) -> Callable[[Batch], Any]:
+        """Start loading `batches`. Returns a function to call with each of them in turn."""
+        loader, pad_to = self.loader, self._pad_to if self._pads_indices else None
+        may_draw = seeding.may_draw(loader.dataset, loader.collate_fn)
+
+        def indices_of(batch: Batch) -> Any:
+            indices = padded(batch.content, batch.rows and pad_to)
+            if may_draw and loader.num_workers:
+                return seeding.SeededIndex(seeding.batch_seed(pass_seed, batch.place), indices)
+            return indices
+
+        def next_seeded(batch: Batch) -> Any:
+            with seeding.seeded(seeding.batch_seed(pass_seed, batch.place)):
+                return next(loaded)
+
+        loaded = self._iterate(map(indices_of, batches))
+        return next_seeded if may_draw and not loader.num_workers else lambda _: next(loaded)
+
+    def _iterate(self, indices: Iterator[Any]) -> Iterator[Any]:
         loader = self.loader
         is_simple = self._collates and not (loader.num_workers or loader.pin_memory)
         if is_simple and type(loader) is DataLoader:
@@ -124,25 +145,27 @@ class IndexedSource(Source):
         getattr(inner, self._slot).indices = indices
         return iter(inner)
 
-    def _loaded(
-        self, turns: Iterator[Turn], batches: Iterator[Any], number: int
-    ) -> Iterator[Loaded]:
+    def _loaded(self, turns: Iterator[Turn], next_batch: Any, number: int) -> Iterator[Loaded]:
         for turn in turns:
             if self._persistent is not None and number != self._passes:
                 raise GatherError(
                     "A later pass has taken over this loader's persistent workers. To run two "
                     "passes at once, prepare the loader twice."
                 )
-            yield turn, None if turn.idle else _next_batch(batches)
+            batch = None if turn.idle else _caught(next_batch, turn.batch)
+            if type(batch) is Shortened:
+                batch, rows = batch
+                turn = turn._replace(batch=turn.batch._replace(rows=rows, size=rows))
+            yield turn, batch
 
 
 def _fetch(dataset: Any, indices: Iterable[Any]) -> list[Any]:
     return [dataset[index] for index in indices]
 
 
-def _next_batch(batches: Iterator[Any]) -> Any:
+def _caught(load: Callable[[Batch], Any], batch: Batch) -> Any:
     try:
-        return next(batches)
+        return load(batch)
     except StopIteration:
         raise GatherError(
             "The data set or `collate_fn` raised StopIteration, which would end the pass early "

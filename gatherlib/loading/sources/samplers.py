@@ -3,10 +3,18 @@
 import copy
 from collections.abc import Iterable, Iterator, Sized
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
 from torch import Tensor
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, Sampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    Sampler,
+    SequentialSampler,
+)
 
 from gatherlib.errors import ArgumentError
 from gatherlib.loading.sources import random_state
@@ -58,7 +66,7 @@ def length_of(value: Any) -> int | None:
     try:
         # A DataLoader remembers that it was asked, and later warns if its stream is longer.
         return len(copy.copy(value) if type(value) is DataLoader else value)
-    except (TypeError, NotImplementedError):
+    except (TypeError, RuntimeError):  # Lightning's CombinedLoader raises the latter.
         return None
 
 
@@ -82,21 +90,74 @@ def slot_of(loader: Any) -> str:
 
 def has_length(sampler: Any) -> bool:
     """It does not call `__len__`, which in some samplers draws a whole pass to count it."""
-    return isinstance(sampler.sampler if type(sampler) is BatchSampler else sampler, Sized)
+    return isinstance(_innermost(sampler), Sized)
+
+
+def has_fixed_order(loader: Any) -> bool:
+    """Whether it is plain that drawing the loader's indices takes no random numbers."""
+    if not is_indexed(loader):
+        return False
+    sampler = _innermost(getattr(loader, slot_of(loader)))
+    is_unshuffled = type(sampler) is DistributedSampler and not sampler.shuffle
+    return is_unshuffled or type(sampler) in (SequentialSampler, range, list, tuple)
+
+
+def has_true_length(sampler: Any) -> bool:
+    """Whether it is one of torch's own. Other samplers may only estimate their length."""
+    sampler = _innermost(sampler)
+    return type(sampler) in (range, list, tuple) or type(sampler).__module__.startswith("torch.")
 
 
 @contextmanager
-def rehearsal(sampler: Any, dataset: Any) -> Iterator[Any]:
-    """A copy to draw from without a trace. A sampler may count its passes, or shuffle itself."""
+def rehearsal(loader: Any) -> Iterator[Any]:
+    """A copy of a map-style loader's sampler, to draw the next pass from without a trace.
+
+    A sampler may count its passes, or shuffle itself. Raises Uncopyable if it holds an iterator.
+    """
+    sampler, shared = getattr(loader, slot_of(loader)), {id(loader.dataset): loader.dataset}
+    held = (value for part in parts_of(sampler) for value in attributes_of(part))
+    # What has no state to copy, such as a lock, is shared. An iterator would be used up.
+    shared |= {id(x): x for x in held if not isinstance(x, Iterator) and not _can_be_reduced(x)}
     try:
-        double = copy.deepcopy(sampler, {id(dataset): dataset})
+        double, generator = copy.deepcopy((sampler, loader.generator), shared)
     except TypeError as error:
         raise Uncopyable(
             f"The sampler cannot be copied ({error}), so its batches cannot be seen in advance. "
             "Give the number yourself."
         ) from error
     with random_state.untouched(random_state.rngs_in([])):
+        random_state.draw_seed(generator)  # As a DataLoader does, before it reads the sampler
         yield double
+
+
+def without_steering(indices: Iterator[Any], dataset: Any) -> Iterator[Any]:
+    """Pass `indices` on. Raises ArgumentError if drawing any but the first changes `dataset`."""
+    yield from islice(indices, 1)
+    owners = [x.__dict__ for x in (dataset, *attributes_of(dataset)) if _has_settings(x)]
+    settings = [(owner, name) for owner in owners for name in owner if _is_setting(owner[name])]
+    before = [owner.get(name) for owner, name in settings]
+    for index in indices:
+        for (owner, name), value in zip(settings, before, strict=True):
+            if not _is_setting(owner.get(name)) or owner[name] != value:
+                raise ArgumentError(
+                    f"The sampler changes the data set's `{name}` as it goes. Indices are drawn "
+                    "ahead, so batches would be loaded with a later value. Yield that value with "
+                    "each index, or pass `check_data=False` if it does not affect the samples."
+                )
+        yield index
+        before = [owner.get(name) for owner, name in settings]  # Loading may change it too.
+
+
+def parts_that_know_ranks(loader: Any) -> list[Any]:
+    """The samplers and streams, other than DistributedSamplers, that say that they are split."""
+    return [
+        part
+        for part in parts_of(loader)
+        for attributes in [getattr(part, "__dict__", {})]
+        for ways in [attributes.get("num_replicas", attributes.get("world_size"))]
+        if "rank" in attributes and isinstance(ways, int) and ways > 1
+        if not isinstance(part, DistributedSampler)
+    ]
 
 
 def splitting_samplers(loader: Any, ranks: int) -> list[DistributedSampler[Any]]:
@@ -142,6 +203,29 @@ def unsplit(samplers: list[DistributedSampler[Any]]) -> Iterator[None]:
 def _population(sampler: DistributedSampler[Any]) -> int:
     assert isinstance(sampler.dataset, Sized)
     return len(sampler.dataset)
+
+
+def _innermost(sampler: Any) -> Any:
+    return sampler.sampler if type(sampler) is BatchSampler else sampler
+
+
+def _can_be_reduced(value: Any) -> bool:
+    if isinstance(value, (type, Sized)) or callable(value):
+        return True
+    try:
+        return bool(value.__reduce_ex__(4))
+    except TypeError:
+        return False
+
+
+def _has_settings(value: Any) -> bool:
+    return type(getattr(value, "__dict__", None)) is dict
+
+
+def _is_setting(value: Any) -> bool:
+    if type(value) in (tuple, list):
+        return len(value) <= 8 and all(map(_is_setting, value))
+    return type(value) in (bool, int, float, str) and value == value  # Not NaN
 
 
 def _may_decide_order(value: Any) -> bool:

@@ -37,11 +37,10 @@ class Balanced(Strategy):
 
 
 def _won(turns: Iterator[Turn], counter: SharedCounter) -> Iterator[Turn]:
-    """Of the turns of a whole pass, those that this rank wins, and the last."""
+    """Make the turns of a whole pass idle, except those that this rank wins."""
     won = -1
     for turn in turns:
         if won < turn.number:
             won = counter.take()
-        if won == turn.number or turn.last:
-            yield turn._replace(idle=won != turn.number, round_rows=None)
+        yield turn._replace(idle=won != turn.number, round_rows=None)
     counter.close()

@@ -60,9 +60,8 @@ def gather_for_metrics(
         return _gather_step(data, step, None, options)
     loop = rule.latest_loop(log) if log else _find_loop(data, timeout)
     if loop.has_ended or loop.step is None:
-        result = _gather_pass(data, loop, options)
-    else:
-        result = _gather_step(data, loop.step, loop, options)
+        return gather_whole_pass(data, loop, *options)
+    result = _gather_step(data, loop.step, loop, options)
     loop.note_gather(was_inferred=log is None)
     return result
 
@@ -134,7 +133,15 @@ def _gather_step(data: Any, step: Step, loop: Loop | None, options: _Options) ->
     return result
 
 
-def _gather_pass(data: Any, loop: Loop, options: _Options) -> Any:
+def gather_whole_pass(
+    data: Any,
+    loop: Loop,
+    dst: int | None = None,
+    pad_value: Any = None,
+    timeout: float | None = None,
+) -> Any:
+    """`gather_for_metrics`, for data that is known to be of a loop that has ended."""
+
     def make_payload() -> RankPayload:
         tree = split(data, loop.rows_yielded)
         return RankPayload(unpadding.pack_pass(tree, loop), template_of(tree))
@@ -143,7 +150,10 @@ def _gather_pass(data: Any, loop: Loop, options: _Options) -> Any:
     if not record.is_complete:
         where += f", which took {loop.steps} steps"
     record.run_deferred_checks()
-    return _run(record.group, Call(where, record.fingerprint, *options), make_payload, data, data)
+    call = Call(where, record.fingerprint, dst, pad_value, timeout)
+    result = _run(record.group, call, make_payload, data, data)
+    loop.note_gather(was_inferred=False)
+    return result
 
 
 def _run(

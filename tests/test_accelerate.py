@@ -1,4 +1,4 @@
-"""The drop-in, beside Accelerate itself."""
+"""Evaluation through the drop-in, beside Accelerate itself."""
 
 import inspect
 import itertools
@@ -8,6 +8,7 @@ import accelerate
 import datasets
 import pytest
 import torch
+from datasets.distributed import split_dataset_by_node
 from torch.utils.data import BatchSampler, DataLoader
 
 import gatherlib
@@ -18,7 +19,7 @@ from gatherlib.integrations.accelerate import (
 )
 
 from loaders import LOADERS
-from ranks import everyones, rank, refused, seed_all
+from ranks import everyones, rank, refused
 from samples import Growing, SizedStream, Stream, collected, flat, gathered
 
 pytestmark = pytest.mark.ranks(2)
@@ -45,7 +46,7 @@ def rows(loader):
 @pytest.mark.parametrize("dispatch", [None, True, False])
 def test_by_default_every_loader_is_exact(dispatch):
     accelerator = ours(dispatch_batches=dispatch)
-    for name in sorted(LOADERS.keys() - {"own __iter__", "list of batches"}):
+    for name in sorted(LOADERS.keys() - {"list of batches"}):
         loader = accelerator.prepare(LOADERS[name]())
         assert epoch(accelerator, loader) == flat(LOADERS[name]()), name
         assert flat([collected(loader)]) == flat(LOADERS[name]()), name
@@ -61,63 +62,131 @@ def test_the_default_has_accelerates_steps_and_exact_sums(split, dispatch, kind)
         original = DataLoader(kind(range(samples)), 6)
         accelerator = ours(**options)
         loader = accelerator.prepare(original)
-        assert len(loader) == len(list(loader)) == len(list(stock(**options).prepare(original)))
+        theirs = stock(**options).prepare(original)
+        assert (len(loader), len(rows(loader))) == (len(theirs), len(rows(theirs)))
         assert epoch(accelerator, loader) == list(range(samples))
         assert sum(epoch(accelerator, loader, torch.sum)) == sum(range(samples))
 
 
 @pytest.mark.ranks(2, 3)
-@pytest.mark.parametrize("even", [True, False])
 @pytest.mark.parametrize("split", [False, True])
 @pytest.mark.parametrize("dispatch", [False, True])
 @pytest.mark.parametrize("kind", [list, Stream])
-def test_an_explicit_even_batches_keeps_accelerates_batches(even, split, dispatch, kind, ranks):
-    options = {"even_batches": even, "split_batches": split, "dispatch_batches": dispatch}
-    for samples, drop_last in itertools.product((6, 7, 13, 18, 25, 36), (False, True)):
-        if dispatch and drop_last and samples < 6 * ranks:
-            continue  # Accelerate itself fails.
+def test_an_explicit_even_batches_gives_equal_batches_and_exact_rows(split, dispatch, kind, ranks):
+    accelerator = ours(even_batches=True, split_batches=split, dispatch_batches=dispatch)
+    for samples, drop_last in itertools.product((6, 7, 13, 18, 25), (False, True)):
         original = DataLoader(kind(range(samples)), 6, drop_last=drop_last)
-        accelerator = ours(**options)
         loader = accelerator.prepare(original)
-        batches = everyones(rows(loader))
-        assert batches == everyones(rows(stock(**options).prepare(original))), (samples, drop_last)
-        if kind is list:
-            assert len(loader) == len(stock(**options).prepare(original))
-        if set(flat(flat(batches))) != set(flat(original)):
-            with refused("drops whole batches"):
-                collected(loader)
-        elif len(set(map(len, batches))) > 1:
-            assert collected(loader).tolist() == flat(original)
-            for gather in (accelerator.gather, accelerator.gather_for_metrics):
-                for batch in itertools.islice(loader, 1):
-                    with refused("fewer steps"):
-                        gather(batch)
-        else:
-            assert epoch(accelerator, loader) == flat(original)
+        assert set(map(len, loader)) == {6 // ranks if split else 6}
+        assert epoch(accelerator, loader) == flat(original)
 
 
-@pytest.mark.parametrize("options", [{}, {"use_seedable_sampler": True, "data_seed": 3}])
-def test_an_explicit_even_batches_keeps_accelerates_shuffle(options):
-    def two_epochs(make):
-        seed_all(0)
-        loader = make(even_batches=True, **options).prepare(DataLoader(range(11), 2, shuffle=True))
-        return rows(loader), rows(loader)
-
-    assert two_epochs(ours) == two_epochs(stock)
+def test_without_even_batches_a_collector_is_exact_and_gathers_are_refused():
+    accelerator = ours(even_batches=False)
+    loader = accelerator.prepare(DataLoader(range(5), 2))
+    assert collected(loader).tolist() == list(range(5)) and everyones(len(rows(loader))) == [2, 1]
+    with refused("fewer steps"):
+        epoch(accelerator, loader)
 
 
-def test_padded_batches_refuse_a_sum_at_the_first_step():
-    accelerator = ours(even_batches=True)
+def test_accelerates_own_configuration_refuses_a_sum_and_names_the_import():
+    accelerator = Accelerator(cpu=True, dataloader_config=accelerate.DataLoaderConfiguration())
     loader = accelerator.prepare(DataLoader(range(11), 2))
-    with refused("one row per sample"):
+    with refused("one row per sample.*import that from `gatherlib.integrations.accelerate`"):
         epoch(accelerator, loader, torch.sum)
     assert loader.step.number == 0
 
 
-def test_gather_copes_with_a_short_last_batch():
-    accelerator = Accelerator(cpu=True)
-    got = [accelerator.gather([b, b.sum()]) for b in accelerator.prepare(DataLoader(range(7), 2))]
-    assert [(type(x), x[0].tolist(), x[1].tolist()) for x in got[1:]] == [(list, [4, 5, 6], [9, 6])]
+@pytest.mark.ranks(2, 3)
+@pytest.mark.parametrize("samples", [5, 9, 13])
+def test_gather_and_reduce_drop_the_filler_too(samples):
+    accelerator, got, total = ours(), [], 0
+    for batch in accelerator.prepare(DataLoader(torch.arange(samples)[:, None], 4)):
+        padded = accelerator.pad_across_processes(batch)
+        ids, squeezed = accelerator.gather([padded, batch.squeeze()])
+        assert ids[:, 0].equal(squeezed)
+        got, total = got + squeezed.tolist(), total + accelerator.reduce(batch.sum(), "sum")
+    assert (got, total) == (list(range(samples)), sum(range(samples)))
+
+
+def test_a_batch_of_one_gets_its_squeezed_dimension_back():
+    accelerator = ours()
+    loader = accelerator.prepare(DataLoader(torch.ones(9, 3), 4))
+    assert torch.cat([accelerator.gather(batch.squeeze()) for batch in loader]).shape == (9, 3)
+
+
+@pytest.mark.parametrize("call", ["reduce", "gather", "gather_for_metrics"])
+def test_a_total_is_refused_with_the_line_that_makes_it_exact(call):
+    accelerator = ours()
+    combine, loader = getattr(accelerator, call), accelerator.prepare(DataLoader(range(11), 4))
+    total = sum(batch.sum() for batch in loader)
+    with refused("had a filler.*`if loader.step.filler: continue`"):
+        combine(total)
+    assert not accelerator.check_trigger()
+    kept = [batch for batch in loader if not loader.step.filler]
+    assert combine(sum(map(torch.sum, kept))).sum() == 55
+    assert accelerator.gather(torch.cat(kept)).tolist() == list(range(11))
+    assert combine(sum(map(torch.sum, accelerator.prepare(DataLoader(range(13), 4))))).sum() == 78
+
+
+def test_data_of_no_loader_is_not_cut_as_an_earlier_passs():
+    accelerator = ours()
+    epoch(accelerator, accelerator.prepare(DataLoader(range(4), 4)))
+    with refused("as long as the pass.*gatherlib.gather"):
+        accelerator.gather_for_metrics(torch.arange(4))
+
+
+@pytest.mark.ranks(2, 3)
+@pytest.mark.parametrize("items", [1, 5, 6])
+def test_the_padding_of_split_between_processes_is_removed(items):
+    accelerator = ours()
+    epoch(accelerator, accelerator.prepare(DataLoader(range(3), 2)))
+    with accelerator.split_between_processes(list(range(items)), apply_padding=True) as part:
+        assert accelerator.gather(torch.tensor(part)).tolist() == list(range(items))
+    assert accelerator.gather_for_metrics(list(map(str, part))) == list(map(str, range(items)))
+    if items < 6:
+        with refused("Leave `apply_padding` out"):
+            accelerator.gather_for_metrics(part * 2)
+
+
+def test_one_rank_may_look_at_an_evaluation_loader():
+    accelerator = ours()
+    loader = accelerator.prepare(DataLoader(range(9), 2))
+    if rank() == 0:
+        assert next(iter(loader)).tolist() == [0, 1] and len(list(loader)) == 3
+    assert accelerator.gather(torch.ones(1)).tolist() == [1, 1]
+    assert epoch(accelerator, loader) == list(range(9))
+
+
+def test_zipped_loaders_are_accepted_while_their_padding_is_the_same():
+    accelerator = ours()
+    left, right, longer = accelerator.prepare(*(DataLoader(range(n), 2) for n in (9, 10, 12)))
+    assert epoch(accelerator, (a for a, _ in zip(left, right, strict=True))) == list(range(9))
+    with refused("side by side"):
+        epoch(accelerator, (a for a, _ in zip(left, longer, strict=True)))
+
+
+@pytest.mark.parametrize("use", [epoch, lambda _, loader: collected(loader)])
+def test_the_ranks_data_is_compared(use):
+    accelerator = ours()
+    with refused("different data of one length"):
+        use(accelerator, accelerator.prepare(DataLoader(range(9)[:: 1 - 2 * rank()], 2)))
+
+
+@pytest.mark.parametrize("dispatch", [None, False])
+def test_a_stream_that_is_split_by_node_is_refused_until_it_is_said_to_be_sharded(dispatch):
+    stream = datasets.Dataset.from_dict({"id": range(10)}).to_iterable_dataset(num_shards=4)
+    accelerator = ours(dispatch_batches=dispatch)
+    own = DataLoader(split_dataset_by_node(stream, rank(), 2), 2)
+    with refused("sharded=True"):
+        list(accelerator.prepare(own))
+    loader = accelerator.prepare(gatherlib.prepare(own, sharded=True))
+    assert sorted(epoch(accelerator, loader, lambda batch: batch["id"])) == list(range(10))
+
+
+def test_a_loader_that_is_no_dataloader_is_counted_once():
+    accelerator = ours()
+    assert epoch(accelerator, accelerator.prepare(Stream(torch.arange(7).split(2)))) == [*range(7)]
 
 
 @pytest.mark.ranks(1, 2)
@@ -139,14 +208,20 @@ def test_rows_per_token_are_not_taken_for_a_repeated_loss():
 def test_objects_and_plain_values():
     accelerator = ours()
     assert accelerator.gather_for_metrics(torch.tensor(rank())).tolist() == [0, 1]
-    loader = accelerator.prepare(DataLoader(range(5), 2))
+    loader = accelerator.prepare(DataLoader(range(7), 2))
     got = epoch(accelerator, loader, lambda b: [torch.ones(i) for i in b], use_gather_object=True)
-    assert list(map(len, got)) == list(range(5))
-    assert accelerator.gather_for_metrics(torch.tensor([rank()])).tolist() == [0, 1]
+    assert list(map(len, got)) == list(range(7))
     assert accelerator.gather_for_metrics(["x"], use_gather_object=True) == ["x", "x"]
+    loader = accelerator.prepare(DataLoader(range(5), 2))
     assert accelerator.gather_for_metrics(torch.cat(list(loader))).tolist() == list(range(5))
-    with refused("listed first"):
+    with refused("had a filler"):
         epoch(accelerator, list(loader))
+
+
+def test_a_dispatched_stream_may_have_another_order_on_each_rank():
+    accelerator = ours()
+    loader = accelerator.prepare(DataLoader(Stream(range(7)[:: 1 - 2 * rank()]), 2))
+    assert epoch(accelerator, loader) == epoch(accelerator, loader) == list(range(7))
 
 
 def test_only_the_first_rank_reads_a_dispatched_stream():
@@ -155,13 +230,12 @@ def test_only_the_first_rank_reads_a_dispatched_stream():
     assert epoch(accelerator, loader) == list(range(7))
 
 
-def test_a_hugging_face_stream_is_split_by_its_files():
+def test_a_hugging_face_stream_keeps_the_order_of_one_process():
     stream = datasets.Dataset.from_dict({"id": range(14)}).to_iterable_dataset(num_shards=3)
     accelerator, original = ours(dispatch_batches=False), DataLoader(stream, 2)
-    got = epoch(accelerator, accelerator.prepare(original), lambda batch: batch["id"])
-    assert sorted(got) == list(range(14))
+    assert epoch(accelerator, accelerator.prepare(original), lambda b: b["id"]) == list(range(14))
     theirs = gatherlib.prepare(stock(dispatch_batches=False).prepare(original))
-    assert gathered(theirs, lambda batch: batch["id"]) == got
+    assert sorted(gathered(theirs, lambda batch: batch["id"])) == list(range(14))
 
 
 def test_the_epoch_advances_by_itself_and_skipping_keeps_it():
@@ -171,8 +245,6 @@ def test_the_epoch_advances_by_itself_and_skipping_keeps_it():
     for skip in (accelerator.skip_first_batches, skip_first_batches):
         rest = skip(loader, 1)
         assert epoch(accelerator, rest) == [4, 5, 6] and len(rest) == 1
-    with refused("accelerator.skip_first_batches"):
-        accelerate.skip_first_batches(loader, 1)
 
 
 @pytest.mark.parametrize("even", [None, False])
@@ -206,16 +278,13 @@ def test_save_state_resumes_a_later_shuffled_epoch(stop, tmp_path):  # Accelerat
     accelerator.load_state(tmp_path)
     rest = [epoch(accelerator, loader) for _ in range(3 - stop // 3)]
     assert flat(rest) == flat(whole[stop:])
-    with refused("not of this version"):
-        loader.load_state_dict({"_num_yielded": 3})
 
 
-def test_join_can_override_even_batches():
+def test_a_pickled_loader_is_still_exact():
     accelerator = ours()
-    loader = accelerator.prepare(DataLoader(range(3)))
-    with pytest.warns(UserWarning), accelerator.join_uneven_inputs([], even_batches=False):
-        assert everyones(len(loader)) == [2, 1]
-    assert len(pickle.loads(pickle.dumps(loader))) == len(loader) == 2
+    loader = pickle.loads(pickle.dumps(accelerator.prepare(DataLoader(range(5), 2))))
+    with torch.no_grad():
+        assert sum(epoch(accelerator, loader, torch.sum)) == 10
 
 
 @pytest.mark.ranks(4)
@@ -256,16 +325,6 @@ def test_prepare_does_not_split_accelerates_loaders_twice(split, dispatch, ranks
     if not (split or dispatch):
         rest = accelerate.skip_first_batches(stock(**options).prepare(originals[2]), 1)
         assert gathered(gatherlib.prepare(rest)) == list(range(2 * ranks, 11))
-
-
-def test_data_of_a_padded_pass_is_not_taken_for_a_plain_value():
-    accelerator = ours()
-    losses = [batch.float().mean() for batch in accelerator.prepare(DataLoader(range(9), 2))]
-    with refused("had padding.*accelerator.gather"):
-        accelerator.gather_for_metrics(torch.stack(losses))
-    assert accelerator.gather_for_metrics(torch.tensor(rank())).tolist() == [0, 1]
-    assert len(list(accelerator.prepare(DataLoader(range(12), 2)))) == 3
-    assert len(accelerator.gather_for_metrics(torch.ones(2))) == 4
 
 
 def test_a_vector_that_happens_to_be_constant_is_not_cut():

@@ -18,6 +18,7 @@ from litdata.streaming import Cache
 from torch.utils.data import DataLoader
 
 from gatherlib import Rows, gather, prepare
+from gatherlib.integrations.accelerate import Accelerator
 
 from ranks import rank, refused, run_on_ranks
 from samples import collected, flat, gathered
@@ -71,6 +72,12 @@ def test_litdata(tmp_path):
         for sharded in (False, True):
             with refused("litdata.*drop_last=False"):
                 ids(DataLoader(litdata.StreamingDataset(str(tmp_path)), 2), sharded=sharded)
+        with refused("litdata.*drop_last=False"):
+            list(
+                Accelerator(cpu=True).prepare(
+                    DataLoader(litdata.StreamingDataset(str(tmp_path)), 2)
+                )
+            )
         for cls in (DataLoader, litdata.StreamingDataLoader):
             stream = litdata.StreamingDataset(str(tmp_path), drop_last=False)
             assert ids(cls(stream, batch_size=2), sharded=True) == list(range(11))
@@ -89,9 +96,11 @@ def test_mosaic(tmp_path):
             assert ids(DataLoader(stream, 2)) == list(range(7))
             return
         with refused("Mosaic.*replication="):
+            if sharded is None:
+                list(Accelerator(cpu=True).prepare(DataLoader(stream, 2)))
             ids(DataLoader(stream, 2), sharded=sharded)
 
-    for sharded, options in [(False, {}), (True, {}), (False, {"replication": 2})]:
+    for sharded, options in [(None, {}), (False, {}), (True, {}), (False, {"replication": 2})]:
         run_on_ranks(2, lambda: job(sharded, **options))  # noqa: B023
         streaming.base.util.clean_stale_shared_memory()
 

@@ -11,7 +11,10 @@ import gatherlib
 
 from ranks import ROOT
 
-PAGES = ["README.md", *(f"docs/{name}.md" for name in ("guide", "steps", "long-evaluations"))]
+PAGES = [
+    "README.md",
+    *(f"docs/{name}.md" for name in ("guide", "steps", "long-evaluations", "moving")),
+]
 
 
 @pytest.mark.ranks(1, 2)
@@ -24,7 +27,8 @@ def test_snippets_run(page, tmp_path, monkeypatch):
     names = {"gatherlib": gatherlib, "DataLoader": DataLoader, "cross_entropy": cross_entropy}
     names["dataset"] = [{"x": torch.rand(4), "label": i % 3, "text": str(i)} for i in range(9)]
     names["model"] = torch.nn.Linear(4, 3)
-    if torch.distributed.is_initialized():
+    monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
+    if torch.distributed.is_initialized() and "steps" in page:
         names["model"] = torch.nn.parallel.DistributedDataParallel(names["model"])
     names["optimizer"] = torch.optim.SGD(names["model"].parameters(), lr=0.1)
     names["torch"] = torch

@@ -3,12 +3,14 @@
 import json
 
 import pytest
+import torch
+from datasets import Dataset
 from torch.utils.data import DataLoader
 
 from gatherlib import accumulate, prepare
 from gatherlib.integrations.accelerate import Accelerator, DataLoaderConfiguration
 
-from ranks import ROOT
+from ranks import ROOT, rank
 from samples import Stream, flat
 
 LOADERS = {
@@ -38,3 +40,22 @@ def test_a_state_of_format_1_resumes(make, name):
     steps = make(name)
     steps.load_state_dict(stored["state"])
     assert rows(steps) == stored["rest"] and len(stored["rest"]) == 7
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("name", ["default", "even", "split", "seedable", "by file"])
+def test_a_training_pass_that_two_ranks_saved_in_format_1_resumes(name):
+    stored = json.loads((ROOT / "tests/stored/states-1-two-ranks.json").read_text())[name]
+    config = DataLoaderConfiguration(use_stateful_dataloader=True, **stored["options"])
+    accelerator, data = (
+        Accelerator(cpu=True, dataloader_config=config),
+        Dataset.from_dict({"id": range(15)}),
+    )
+    original = (
+        DataLoader(data.to_iterable_dataset(3), 2)
+        if name == "by file"
+        else DataLoader(data, 2, True)
+    )
+    _, loader = accelerator.prepare(torch.nn.Linear(1, 1), original)
+    loader.load_state_dict(stored["states"][rank() % len(stored["states"])])
+    assert flat(accelerator.gather_for_metrics(batch["id"]) for batch in loader) == stored["rest"]

@@ -3,10 +3,12 @@
 import copy
 import itertools
 
+import datasets
 import numpy as np
 import pytest
 import torch
 import transformers
+from datasets.distributed import split_dataset_by_node
 from torch.utils.data import IterableDataset
 
 from gatherlib.integrations.transformers import (
@@ -16,8 +18,8 @@ from gatherlib.integrations.transformers import (
     Trainer,
 )
 
-from loaders import Packed, Passing
-from ranks import refused, run_on_ranks
+from loaders import EveryOther, Packed, Passing
+from ranks import rank, refused, run_on_ranks
 from samples import Stream
 
 pytestmark = pytest.mark.ranks(1, 2)
@@ -187,3 +189,63 @@ def test_a_masked_language_model_has_one_loss_on_any_ranks(tmp_path):
         return trainer.evaluate(rows)["eval_loss"]
 
     assert run_on_ranks(2, loss)[0] == loss()
+
+
+@pytest.mark.parametrize("window", [1, 4])
+@pytest.mark.parametrize("stop", [2, 4, 13])
+def test_the_epoch_after_a_checkpoint(stop, window, ranks, tmp_path):
+    def logs(checkpoint):
+        arguments = settings(tmp_path, max_steps=16, gradient_accumulation_steps=window)
+        arguments.save_strategy, arguments.save_steps = "steps", stop
+        seen = []
+
+        class Counting(Echo):
+            def forward(self, x, labels):
+                seen.append(x)
+                return super().forward(x, labels)
+
+        class Watching(transformers.TrainerCallback):
+            def on_log(self, args, state, control, **others):
+                got[state.global_step] = state.epoch, len(seen)
+
+        got, data = {}, Stream(rows(10 * ranks))
+        callbacks = [ExactEpochs(), Watching()]
+        trainer = transformers.Trainer(
+            Counting(), arguments, train_dataset=data, callbacks=callbacks
+        )
+        trainer._load_optimizer_and_scheduler = lambda _: None  # It asks for the device "cpu:0".
+        trainer.train(checkpoint)
+        trainer.accelerator.wait_for_everyone()
+        return got
+
+    before = logs(None)[stop][1]
+    resumed = logs(f"{tmp_path}/checkpoint-{stop}")
+    assert len(resumed) == 16 - stop
+    assert all(epoch == (before + batches) / 10 for epoch, batches in resumed.values())
+
+
+@pytest.mark.ranks(2)
+def test_a_stream_that_is_split_by_node_is_refused_until_it_is_said_to_be_sharded(tmp_path):
+    stream = datasets.Dataset.from_list(rows(10)).to_iterable_dataset(num_shards=2)
+    own, trainer = split_dataset_by_node(stream, rank(), 2), Trainer(Echo(), settings(tmp_path))
+    with refused("not the same on every rank.*eval_data_is_sharded"):
+        trainer.evaluate(own)
+    trainer.eval_data_is_sharded = True
+    assert trainer.evaluate(own)["eval_loss"] == 4.5
+
+
+def test_a_loader_keeps_its_own_iter(tmp_path):
+    class Own(Trainer):
+        def get_test_dataloader(self, dataset):
+            return self.accelerator.prepare(EveryOther(dataset, 2))
+
+    assert Own(Echo(), settings(tmp_path)).predict(rows(9)).label_ids.tolist() == [0, 1, 4, 5, 8]
+
+
+@pytest.mark.ranks(1)
+def test_the_stock_trainer_gathers_its_loss_first(tmp_path):
+    """The mixin leans on that. This fails if it changes."""
+    trainer, gathered = transformers.Trainer(Echo(), settings(tmp_path)), []
+    trainer.gather_function = lambda data: gathered.append(data.tolist()) or data
+    trainer.predict([{"x": 3, "labels": 7}])
+    assert gathered[0] == [3, 3] and len(gathered) == 3

@@ -70,7 +70,6 @@ class AddTracker:
     def check_complete(self, partial: bool) -> None:
         """Raise GatherError unless this rank has added each of its batches once."""
         record = self.record()
-        record.check_exact()
         if not self._is_resumable:
             record.check_nothing_skipped()
         if partial:

@@ -62,6 +62,10 @@ class KindHistory:
             if rows is None or rows != step.size:
                 self._not_per_sample.add(kind)
 
+    @property
+    def has_rows_per_sample(self) -> bool:
+        return not self._not_per_sample.issuperset(self._in_all)
+
     def fits(self, fields: list[Field], step: Step) -> bool:
         """Whether each field has one row per sample, or is of a kind that never had."""
         return all(rows == step.size or kind in self._not_per_sample for kind, rows in fields)

@@ -51,6 +51,9 @@ class Loop:
     was_used: bool = False
     """Whether some call has taken results of it, knowing which batches they are of."""
     was_gathered_whole: bool = False
+    was_exhausted: bool = False
+    step_was_read: bool = False
+    """Whether the user's code has looked at `loader.step`, and so can know of the fillers."""
 
     @property
     def is_window(self) -> bool:
@@ -59,6 +62,12 @@ class Loop:
     @property
     def rows_yielded(self) -> int:
         return sum(run.size * run.steps for run in self.runs)
+
+    @property
+    def whole_lengths(self) -> list[int]:
+        """The rows that data of the whole loop may have. Fillers come last, and may be left out."""
+        real = sum(run.size * run.steps for run in self.runs if not run.filler)
+        return [self.rows_yielded, real] if self.step_was_read else [self.rows_yielded]
 
     def real_rows(self) -> Iterator[tuple[int, slice]]:
         """Yield each real batch's place, and its real rows among all the rows yielded."""
@@ -155,6 +164,12 @@ class Loops:
 
     def is_interleaved(self, loop: Loop) -> bool:
         return loop.is_beside_another and sum(not x.has_ended for x in self._recent) > 1
+
+    def agree_on_padding(self) -> bool:
+        """Whether a gather would keep the same rows for each of the running loops."""
+        steps = [loop.step for loop in self._recent if loop.step and not loop.has_ended]
+        kept = {(x.origin.group, x.filler, x.rows != x.size and x.rows) for x in steps}
+        return len(kept) == 1
 
     def note_used(self, record: Pass) -> None:
         for loop in self._recent:

@@ -86,9 +86,8 @@ def named_step(step: Any, log: LoaderLog | None) -> Step:
 
 def is_whole_pass(data: Any, loop: Loop) -> bool:
     """Whether `data` has one row for each row that the loop has yielded."""
-    rows = loop.rows_yielded
     try:
-        return row_mismatch(split(data, rows), rows) is None
+        return any(row_mismatch(split(data, rows), rows) is None for rows in loop.whole_lengths)
     except ArgumentError:  # A list of fields of other lengths. Packing reports it if it matters.
         return False
 

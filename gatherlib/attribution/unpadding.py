@@ -10,7 +10,6 @@ from gatherlib.payload.tree import Tree
 
 def real_rows(tree: Tree, step: Step) -> slice | None:
     """Return the rows to keep, or None for all. Raises ArgumentError if they cannot be told."""
-    step.origin.check_exact()
     if not step.origin.even_batches:
         return None
     # Checked at every step, so that it fails at the first one and not at the padded last one.
@@ -31,9 +30,9 @@ def pack_step(tree: Tree, step: Step, keep: Keep = None) -> list[PackedBatch]:
 
 def pack_pass(tree: Tree, loop: Loop) -> list[PackedBatch]:
     """Return each real batch. Raises ArgumentError unless there is one row per row yielded."""
-    loop.record.check_exact()
     loop.record.check_nothing_skipped()
-    if problem := row_mismatch(tree, loop.rows_yielded):
+    problem = row_mismatch(tree, loop.rows_yielded)
+    if problem and all(row_mismatch(tree, rows) for rows in loop.whole_lengths):
         raise ArgumentError(
             f"The loop has ended, so the data must have one row for each row that the loader "
             f"yielded to this rank ({loop.rows_yielded}), but {problem}. Gather inside the "

@@ -67,11 +67,11 @@ class PreparedLoader(Generic[T]):
         self.even_steps = options.even_steps and not options.balance
         self.strategy = self._choose_strategy(source)
         self.strategy.share_lengths()
-        title = (
-            f"{name}, with even_batches={self.even_batches}, even_steps={self.even_steps}, "
+        chosen = (
+            f"even_batches={self.even_batches}, even_steps={self.even_steps}, "
             f"sharded={self.sharded}, balance={options.balance}, check_data={options.check_data}"
         )
-        self._starter = Starter(self.strategy, title, self.log.id)
+        self._starter = Starter(self.strategy, name, chosen, self.log.id)
         is_fixed = isinstance(self.strategy, RoundRobin) and samplers.has_fixed_order(loader)
         self._starts_alone = options.may_start_alone and is_fixed and source.is_read_by_all
         if group.has_unknown_peers and not samplers.has_fixed_order(loader):
@@ -90,6 +90,7 @@ class PreparedLoader(Generic[T]):
         loop = self.log.latest_loop
         if loop is None or loop.step is None:
             raise GatherError("The loader has not yielded a batch yet. Use it inside the loop.")
+        loop.step_was_read = True
         return loop.step
 
     @property

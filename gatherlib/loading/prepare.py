@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from gatherlib.errors import ArgumentError
 from gatherlib.groups import Group, GroupLike, as_group
-from gatherlib.loading.loader import Options, PreparedLoader, prepared_in
+from gatherlib.loading.loader import Options, PreparedLoader
 
 T = TypeVar("T")
 
@@ -52,13 +52,13 @@ def prepare(
             f"`prepare` needs a DataLoader or another iterable of batches, not a "
             f"{type(loader).__name__}. Wrap a data set in a DataLoader first."
         )
-    earlier = prepared_in(loader)
+    earlier = loader if isinstance(loader, PreparedLoader) else None
     if earlier:
         members = earlier.group if group is None else as_group(group)
         original, before = earlier.original, earlier.options
     else:
         members = as_group(group)
-        original, before = _unwrapped(loader, members)
+        original, before = _unwrapped(loader, members, sharded)
     # What was chosen before stays, unless this call chooses otherwise.
     options = replace(
         before,
@@ -73,8 +73,8 @@ def prepare(
     return PreparedLoader(original, members, options)
 
 
-def _unwrapped(loader: Any, group: Group) -> tuple[Any, Options]:
+def _unwrapped(loader: Any, group: Group, sharded: bool) -> tuple[Any, Options]:
     for cls in type(loader).__mro__:
         if name := _UNWRAPPERS.get(cls.__module__.partition(".")[0]):
-            return resolve_name(name)(loader, group)  # type: ignore[no-any-return]
+            return resolve_name(name)(loader, group, sharded)  # type: ignore[no-any-return]
     return loader, Options()

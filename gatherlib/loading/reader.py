@@ -76,6 +76,7 @@ class LoopIterator(Iterator[T]):
         try:
             step, batch = next(self._steps)
         except StopIteration:
+            self._loop.was_exhausted = True
             self.close()
             raise
         self._loop.add_step(step)

@@ -21,11 +21,11 @@ from gatherlib.passes.turns import Turn
 
 
 class Starter:
-    """Starts each pass of one loader. `title` must be the same on every rank."""
+    """Starts each pass of one loader. The ranks compare its `name` and `options`."""
 
-    def __init__(self, strategy: Strategy, title: str, loader_id: int) -> None:
+    def __init__(self, strategy: Strategy, name: str, options: str, loader_id: int) -> None:
         self._strategy, self._group, self._source = strategy, strategy.group, strategy.source
-        self._title, self._loader_id = title, loader_id
+        self._name, self._options, self._loader_id = name, options, loader_id
         self._is_indexed = samplers.is_indexed(self._source.loader) and self._source.is_read_by_all
         self._checks_content = self._source.is_checked  # Until that has been done once
         # The groups whose ranks must draw what this rank draws
@@ -41,8 +41,9 @@ class Starter:
         """
         group, source, done = self._group, self._source, resume or Resume()
         done = replace(done, steps=max(done.steps, skip))
-        where = f"starting a pass over {self._title} and {done.steps} steps to skip"
-        name = f"the pass begun after call {group.state.exchanges}" if alone else self._meet(where)
+        where = f"starting a pass over {self._name}, with {self._options}, from step {done.steps}"
+        own_name = f"the pass begun after call {group.state.exchanges} over {self._name}"
+        name = own_name if alone else self._meet(where)
         shared = SharedRandom([], []) if alone else self._share_random(resume)
         at_start = shared.states
         checks: list[Callable[[], None]] = []
@@ -75,7 +76,6 @@ class Starter:
             stored_batches=len(done.stored),
             last_turn=last_turn,
             deferred_checks=checks,
-            refusals=reading.refusals,
         )
         return PassReader(record, turns, shared, source.loader)
 

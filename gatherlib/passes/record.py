@@ -33,8 +33,6 @@ class Pass:
     """This rank's turn in the last round, once that is drawn."""
     deferred_checks: list[Callable[[], None]] = field(default_factory=list)
     """Collective checks that the start of the pass has left to its first gather."""
-    refusals: list[str] = field(default_factory=list)
-    """Why the results cannot be those of one process, as far as the batches have been drawn."""
 
     fingerprint: int = 0
     fingerprints: "array[int]" = field(default_factory=lambda: array("I"))
@@ -77,10 +75,6 @@ class Pass:
         while self.deferred_checks:
             self.deferred_checks[0]()
             del self.deferred_checks[0]
-
-    def check_exact(self) -> None:
-        if self.refusals:
-            raise GatherError(self.refusals[0])
 
     def check_lockstep(self) -> None:
         """Refuse a gather from the first step on: at the last, some ranks would not be told."""

@@ -21,7 +21,8 @@ class Batch(NamedTuple):
     fingerprint: int = 0
     place: int = 0
     """Its position among the batches of the pass."""
-    filler: bool = False
+    sample_sum: int = 0
+    """If asked for, a checksum whose sum over a pass does not depend on the samples' order."""
 
 
 class Turn(NamedTuple):
@@ -67,7 +68,7 @@ def deal(batches: Iterable[Batch], rank: int, ranks: int, fillers: bool = True) 
     for number, (batch, count, rows, repeats, fingerprint, last) in enumerate(rounds):
         so_far = zlib.crc32(_FINGERPRINT.pack(fingerprint, last), so_far)
         mine, dealt = batch(rank if rank < count else 0), number * ranks + count
-        filler, padding = rank >= count or mine.filler, repeats or (fillers and count < ranks)
+        filler, padding = rank >= count, repeats or (fillers and count < ranks)
         yield Turn(number, mine, filler, filler and not fillers, last, rows, padding, dealt, so_far)
 
 
@@ -78,7 +79,7 @@ def _rounds(batches: Iterable[Batch], ranks: int) -> Iterator[Round]:
         dealt = upcoming + list(islice(batches, ranks - 1))
         upcoming = list(islice(batches, 1)) if len(dealt) == ranks else []
         rows = sum([samples_in(batch.rows) for batch in dealt])
-        repeats = any(batch.filler or batch.rows != batch.size for batch in dealt)
+        repeats = any(batch.rows != batch.size for batch in dealt)
         fingerprint = zlib.crc32(array("I", [batch.fingerprint for batch in dealt]))
         yield Round(dealt.__getitem__, len(dealt), rows, repeats, fingerprint, not upcoming)
 

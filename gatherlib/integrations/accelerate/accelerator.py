@@ -1,31 +1,31 @@
-"""Accelerate's `Accelerator`, with its loaders and gathers replaced."""
+"""Accelerate's `Accelerator`, whose loaders and gathers are exact in evaluation."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
 import accelerate
 from torch.distributed.device_mesh import init_device_mesh
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 import gatherlib
-from gatherlib.attribution.loops import LOOPS, Loop
-from gatherlib.groups import Group, as_group
+from gatherlib.attribution import loops
+from gatherlib.groups import as_group
 from gatherlib.integrations import micro_batch
-from gatherlib.integrations.accelerate import metrics
-from gatherlib.integrations.accelerate.config import dispatches
-from gatherlib.integrations.accelerate.loader import (
-    ExactDispatcher,
-    ExactLoader,
-    ExactShard,
-    skip_first_batches,
-)
+from gatherlib.integrations.accelerate.gathers import Gathers
+from gatherlib.integrations.accelerate.loader import ExactLoader, skip_first_batches
+from gatherlib.integrations.accelerate.source import AcceleratedSource
+from gatherlib.integrations.accelerate.training import ACTIVITY
+from gatherlib.integrations.accelerate.two_way import OtherLoader, TwoWayLoader
+from gatherlib.integrations.accelerate.unwrapping import placer
 
 
 @dataclass
 class DataLoaderConfiguration(accelerate.DataLoaderConfiguration):
-    """Accelerate's, except that `even_batches` is None by default, which deals whole batches."""
+    """Accelerate's. With `even_batches` left out, only training pads its batches."""
 
     even_batches: bool | None = None
 
@@ -34,13 +34,12 @@ class Accelerator(accelerate.Accelerator):
     """Takes the arguments of `accelerate.Accelerator`."""
 
     dataloader_config: Any
+    _whole_mesh: Any = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if not any(self.dataloader_config is given for given in (*args, *kwargs.values())):
             self.dataloader_config = DataLoaderConfiguration(split_batches=self.split_batches)
-        self._repeated_losses = metrics.RepeatedLosses()
-        self._tensor_parallel_mesh: Any = None
         ranks = as_group(None).size
         if ranks != self.num_processes:
             raise gatherlib.GatherError(
@@ -51,70 +50,100 @@ class Accelerator(accelerate.Accelerator):
     # Trainer and editors read the signature.
     __init__.__wrapped__ = accelerate.Accelerator.__init__  # type: ignore[attr-defined]
 
-    def prepare_data_loader(
-        self, data_loader: Any, device_placement: Any = None, slice_fn_for_dispatch: Any = None
-    ) -> Any:
-        if not isinstance(data_loader, ExactLoader):
-            if getattr(data_loader, "_is_accelerate_prepared", False):
-                raise gatherlib.GatherError(
-                    "Accelerate's own Accelerator has prepared this loader. Pass the original."
-                )
-            places = self.device_placement if device_placement is None else device_placement
-            device, config = self.device if places else None, self.dataloader_config
-            cls = ExactDispatcher if dispatches(data_loader, config, device) else ExactShard
-            data_loader = cls(data_loader, config, self._mesh(), device, slice_fn_for_dispatch)
-        if data_loader not in self._dataloaders:
-            self._dataloaders.append(data_loader)
-        return data_loader
+    @property
+    def even_batches(self) -> bool:
+        return self.dataloader_config.even_batches is not False
+
+    @even_batches.setter
+    def even_batches(self, value: bool) -> None:
+        self.dataloader_config.even_batches = value
+
+    def prepare(self, *args: Any, **kwargs: Any) -> Any:
+        """Accelerate's. It also takes loaders that are no DataLoader, such as gatherlib's."""
+        prepared = super().prepare(*args, **kwargs)
+        if len(args) == 1:
+            return self._prepare_other(prepared)
+        return tuple(map(self._prepare_other, prepared))
+
+    def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
+        if getattr(data_loader, "_is_accelerate_prepared", False):
+            return super().prepare_data_loader(data_loader, *args, **kwargs)
+        # In one process, Accelerate fails on a BatchSampler that is given as the sampler.
+        is_unusual = self.num_processes == 1 and isinstance(data_loader.sampler, BatchSampler)
+        given = DataLoader(data_loader.dataset) if is_unusual else data_loader
+        theirs = super().prepare_data_loader(given, *args, **kwargs)
+        if is_unusual:
+            theirs.base_dataloader = data_loader
+        config = copy.copy(self.dataloader_config)
+        ours = ExactLoader.take_over(theirs, data_loader, self, config, self._mesh)
+        self._dataloaders[-1] = ours
+        return ours
 
     def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
         return skip_first_batches(dataloader, num_batches)
 
+    def backward(self, *args: Any, **kwargs: Any) -> Any:
+        ACTIVITY.note_update()
+        return super().backward(*args, **kwargs)
+
     def gather(self, tensor: Any) -> Any:
-        """Every rank's rows, fillers included. Ranks may have different numbers of rows."""
+        """Accelerate's in training. Elsewhere it is `gather_for_metrics`, and drops the padding."""
         if self.num_processes == 1:
-            return tensor
-        if loop := LOOPS.candidates()[0]:
-            loop.record.check_lockstep()
-        return gatherlib.gather(metrics.with_lists_as_fields(tensor), group=self._group())
+            return super().gather(tensor)
+        return self._gathers.gather(tensor, False, partial(super().gather, tensor), False, {})
 
     def gather_for_metrics(
         self, input_data: Any, use_gather_object: bool = False, **options: Any
     ) -> Any:
-        """`gatherlib.gather_for_metrics`, and its options. Outside a loop, every rank's value."""
-        loop = LOOPS.candidates()[0]
-        self._check_loop(loop)
-        data = (metrics.as_objects if use_gather_object else metrics.with_lists_as_fields)(
-            input_data
-        )
-        if "loader" in options or "step" in options:
-            pass
-        elif loop:
-            data = self._repeated_losses.trim(data, loop, self._batch_size_per_rank)
-        elif metrics.is_of_no_loader(data, self._group()):
-            return gatherlib.gather(data, group=self._group(), **options)
-        return gatherlib.gather_for_metrics(data, **options)
+        """Accelerate's in training. In an evaluation it is gatherlib's, with its options."""
+
+        def stock() -> Any:
+            return accelerate.Accelerator.gather_for_metrics(
+                _Stock(self), input_data, use_gather_object
+            )
+
+        return self._gathers.gather(input_data, use_gather_object, stock, True, options)
+
+    def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
+        """Accelerate's in training. In an evaluation, a filler is left out."""
+        stock = partial(super().reduce, tensor, reduction, scale)
+        is_local = self.num_processes == 1 or reduction == "none"
+        return stock() if is_local else self._gathers.reduce(tensor, reduction, stock)
+
+    def pad_across_processes(self, tensor: Any, dim: int = 0, *args: Any, **kwargs: Any) -> Any:
+        """Accelerate's. In an evaluation it adds no rows, which would pass for samples."""
+        if dim == 0 and self._gathers.innermost()[0]:
+            return tensor
+        return super().pad_across_processes(tensor, dim, *args, **kwargs)
+
+    def check_trigger(self) -> Any:
+        self.reduce = super().reduce  # type: ignore[method-assign]
+        try:  # The flag is no total, so a filler does it no harm.
+            return super().check_trigger()
+        finally:
+            del self.reduce
 
     @contextmanager
-    def join_uneven_inputs(
-        self, joinables: Any, even_batches: bool | None = None
-    ) -> Iterator[None]:
-        config = self.dataloader_config
-        overridden = [] if even_batches is None else self._dataloaders
-        before = [(loader, loader.config.even_batches) for loader in overridden]
-        # By default steps are even, so there is nothing to join.
-        is_even = config.even_batches is not False if even_batches is None else even_batches
-        self.dataloader_config = replace(config, even_batches=is_even)
-        try:
-            for loader in overridden:
-                loader.reconfigure(even_batches)
-            with super().join_uneven_inputs(joinables):
-                self.dataloader_config = config
-                yield
-        finally:
-            self.dataloader_config = config
-            for loader, setting in before:
-                loader.reconfigure(setting)
+    def split_between_processes(self, inputs: Any, apply_padding: bool = False) -> Iterator[Any]:
+        """Accelerate's. A gather of one row for each item leaves out the padding."""
+        items = len(next(iter(inputs.values())) if isinstance(inputs, dict) else inputs)
+        each, extra = divmod(items, self.num_processes)
+        own = each + (self.process_index < extra)
+        ACTIVITY.split_at = loops.now()
+        ACTIVITY.split = (own, each + 1) if apply_padding and extra else None
+        with super().split_between_processes(inputs, apply_padding) as part:
+            yield part
+
+    def _prepare_other(self, value: Any) -> Any:
+        if isinstance(value, gatherlib.PreparedLoader):
+            place = placer(self.device if self.device_placement else None, self.non_blocking)
+            options = replace(value.options, make_source=partial(AcceleratedSource, place=place))
+            return gatherlib.PreparedLoader(value.original, value.group, options)
+        is_loader = isinstance(value, IterableDataset) or "loader" in type(value).__name__.lower()
+        is_known = isinstance(value, (DataLoader, TwoWayLoader, Mapping))
+        if is_loader and isinstance(value, Iterable) and not is_known and self.num_processes > 1:
+            return OtherLoader(value, self, self._mesh)
+        return value
 
     def _prepare_deepspeed(self, *args: Any) -> Any:
         plugin = self.deepspeed_plugin
@@ -126,35 +155,30 @@ class Accelerator(accelerate.Accelerator):
             plugin.deepspeed_config[micro_batch.KEY] = size // ways
         return super()._prepare_deepspeed(*args)
 
+    @property
     def _mesh(self) -> Any:
-        mesh = self._prepare_device_mesh()
+        mesh = self._prepare_device_mesh()  # DeepSpeed's comes into being as the model is prepared.
         if mesh is None or mesh.size() == self.num_processes:
             return mesh
         # For DeepSpeed's tensor parallelism, Accelerate's mesh covers only one replica.
-        if self._tensor_parallel_mesh is None:
+        if self._whole_mesh is None:
             shape = (self.num_processes // mesh.size(), mesh.size())
-            self._tensor_parallel_mesh = init_device_mesh(
+            self._whole_mesh = init_device_mesh(
                 mesh.device_type, shape, mesh_dim_names=("dp", "tp")
             )
-        return self._tensor_parallel_mesh
+        return self._whole_mesh
 
-    def _group(self) -> Group:
-        return as_group(self._mesh())
+    @cached_property
+    def _gathers(self) -> Gathers:
+        return Gathers(self, lambda: as_group(self._mesh))
 
-    def _batch_size_per_rank(self) -> int | None:
-        loader = self.gradient_state.active_dataloader
-        total = loader.total_batch_size if isinstance(loader, ExactLoader) else None
-        return total and total // loader.prepared.group.size
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_gathers"}
 
-    def _check_loop(self, loop: Loop | None) -> None:
-        config = self.parallelism_config
-        if config and config.sp_enabled:
-            raise gatherlib.GatherError(
-                "DeepSpeed's sequence parallelism exchanges batches between ranks, so their "
-                "padding cannot be told. Use `accelerator.gather`."
-            )
-        if loop is None and self.gradient_state.in_dataloader:
-            raise gatherlib.GatherError(
-                "This loop reads a loader that Accelerate's own code has prepared, so its padding "
-                "is not known. Prepare it with this Accelerator."
-            )
+
+class _Stock:
+    """What Accelerate's `gather_for_metrics` needs of an accelerator, with its own `gather`."""
+
+    def __init__(self, accelerator: Accelerator) -> None:
+        self.gradient_state = accelerator.gradient_state
+        self.gather = partial(accelerate.Accelerator.gather, accelerator)

@@ -1,8 +1,7 @@
-"""A prepared loader that Accelerate takes for one of its own."""
+"""Accelerate's loaders, which run training passes themselves and leave the others to gatherlib."""
 
-import copy
 from collections.abc import Iterator, Mapping
-from contextlib import closing
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -10,133 +9,117 @@ from typing import Any
 import accelerate
 import torch
 from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
-from accelerate.state import GradientState
-from torch.utils.data import DataLoader
 
-from gatherlib.errors import GatherError
 from gatherlib.groups import as_group
-from gatherlib.integrations.accelerate.config import batch_size_of, plan, with_accelerates_sampler
+from gatherlib.integrations.accelerate import saved_state
+from gatherlib.integrations.accelerate.two_way import TwoWayLoader
+from gatherlib.integrations.accelerate.unwrapping import unwrap
 from gatherlib.loading.loader import PreparedLoader
-from gatherlib.loading.resume import Resume, from_position, position_after
+from gatherlib.loading.resume import position_after
 from gatherlib.loading.sources import random_state, samplers
+from gatherlib.loading.sources.copying import clone_loader
 
 
-class ExactLoader:
-    """Adds what Accelerate's loaders do around a pass: the epoch, accumulation's flags, state."""
+class ExactLoader(TwoWayLoader):
+    """It is mixed into Accelerate's class, and takes over the attributes of one of its loaders."""
 
-    def __init__(
-        self,
-        loader: DataLoader[Any],
-        config: Any,
-        mesh: Any,
-        device: torch.device | None,
-        slice_fn: Any,
-    ) -> None:
-        self.base_dataloader, self.config = loader, copy.copy(config)
-        self.torch_device_mesh, self.device, self._slice_fn = mesh, device, slice_fn
-        self.use_stateful_dataloader = config.use_stateful_dataloader
-        self.gradient_state = GradientState()
-        self.iteration, self.skip_batches, self.end_of_dataloader = 0, 0, False
-        self._position: Mapping[str, Any] | None = None
-        dispatch = isinstance(self, DataLoaderDispatcher)
-        self._plain = with_accelerates_sampler(loader, config, as_group(mesh), dispatch)
-        _ = self.prepared  # A bad configuration should show now.
+    config: Any
+    iteration: int
+    _position: Mapping[str, Any] | None = None
+    """Where the next pass starts, if a state of gatherlib's says so."""
+    _has_stock_position = False
+
+    @staticmethod
+    def take_over(theirs: Any, original: Any, accelerator: Any, config: Any, mesh: Any) -> Any:
+        cls = ExactDispatcher if isinstance(theirs, DataLoaderDispatcher) else ExactShard
+        ours = object.__new__(cls)
+        vars(ours).update(vars(theirs), original=original, accelerator=accelerator, mesh=mesh)
+        vars(ours).update(config=config, asks_to_dispatch=bool(config.dispatch_batches))
+        _ = ours.prepared  # Loaders are named by the order in which they are prepared.
+        return ours
 
     @cached_property
     def prepared(self) -> PreparedLoader[Any]:
-        group = as_group(self.torch_device_mesh)
-        loader, options = plan(self._plain, self.config, group, self.device, self._slice_fn)
-        return PreparedLoader(loader, group, replace(options, skip_steps=self.skip_batches))
-
-    def reconfigure(self, even_batches: bool | None) -> None:
-        self.config = replace(self.config, even_batches=even_batches)
-        del self.prepared
-
-    def __iter__(self) -> Iterator[Any]:
-        return self._iterate(iter(self.prepared))
-
-    def _iterate(self, batches: Any) -> Iterator[Any]:
-        prepared, saved, self._position = self.prepared, self._position, None
-        self.set_epoch(self.iteration)
-        if self.use_stateful_dataloader and not prepared.next_resume:
-            prepared.next_resume = (
-                from_position(saved, prepared.resumable_by) if saved else Resume()
-            )
-        self.end_of_dataloader = False
-        self.gradient_state._add_dataloader(self)
-        try:
-            with closing(batches):
-                for batch in batches:
-                    self.end_of_dataloader = prepared.step.origin.is_complete
-                    yield batch
-            self.iteration += 1
-        finally:
-            self.gradient_state._remove_dataloader(self)
+        group, even = as_group(self.mesh), self.config.even_batches
+        original, options = unwrap(self, group, sharded=False)
+        can_be_uneven = isinstance(self, DataLoaderShard) and not samplers.is_stream(original)
+        options = replace(
+            options,
+            even_batches=bool(even) and group.size > 1,
+            even_steps=not (even is False and can_be_uneven),
+            may_start_alone=True,
+        )
+        return PreparedLoader(original, group, options)
 
     def __len__(self) -> int:
-        return len(self.prepared)
+        """Accelerate's, except within an evaluation, where `drop_last` may leave one step more."""
+        loop = self.prepared.log.latest_loop
+        is_evaluating = loop and not loop.has_ended and not loop.is_window
+        return len(self.prepared) if is_evaluating else self._stock("__len__")()
 
-    def set_epoch(self, epoch: int) -> None:
-        self.iteration = epoch
-        self.prepared.set_epoch(epoch)
+    def is_dealt_next(self, trains: bool) -> bool:
+        is_dealt = super().is_dealt_next(trains)
+        if self._position or self._has_stock_position:  # Whoever saved a pass takes it up.
+            is_dealt, self._has_stock_position = bool(self._position), False
+        return is_dealt
 
-    def state_dict(self) -> dict[str, Any]:
-        """The position after the latest batch. Unless the data is sharded, any rank's will do."""
-        if not self.use_stateful_dataloader:
-            raise GatherError("`state_dict` needs `use_stateful_dataloader=True`.")
-        loop, within, epoch = self.prepared.log.latest_loop, self._position, self.iteration
-        if loop and loop.step and not within:
-            if not self.end_of_dataloader:
-                within = position_after(loop.step, self.prepared.resumable_by)
-            elif not loop.has_ended:
-                epoch += 1
-        generators = random_state.to_text(random_state.states_of(self._own_generators()))
-        return {"format": 1, "epoch": epoch, "position": within, "generators": generators}
+    def stock_batches(self) -> Iterator[Any]:
+        return self._stock("__iter__")()  # type: ignore[no-any-return]
+
+    @contextmanager
+    def starting_to_deal(self) -> Iterator[PreparedLoader[Any]]:
+        prepared, position, self._position = self.prepared, self._position, None
+        if position and saved_state.is_of_a_part(position):
+            own = clone_loader(self.original, dataset=self._stock("base_dataloader").dataset)
+            prepared = PreparedLoader(own, prepared.group, replace(prepared.options, sharded=True))
+        self._stock("begin")()
+        prepared.set_epoch(self.iteration)
+        resuming: Any = nullcontext()
+        if self.config.use_stateful_dataloader and not prepared.next_resume:
+            is_recut = self.config.even_batches is not None or self.config.split_batches
+            resuming = saved_state.resuming(prepared, position, is_recut)
+        before = torch.get_rng_state()
+        with resuming:
+            yield prepared
+        # Accelerate's loader draws a seed on every rank, and training must go on as after that.
+        is_undrawn = torch.equal(before, torch.get_rng_state())
+        if is_undrawn and self._stock("base_dataloader").generator is None:
+            random_state.draw_seed()
+
+    def note_dealt(self, has_ended: bool) -> None:
+        assert self.dealing and self.dealing.log.latest_pass
+        self.end_of_dataloader = self.dealing.log.latest_pass.is_complete
+        if has_ended:
+            self.iteration += 1
+            self._stock("end")()
+
+    def state_dict(self) -> Any:
+        """Accelerate's, unless the state of a pass that gatherlib deals is needed to go on."""
+        dealing, position, epoch = self.dealing, self._position, self.iteration
+        loop = dealing.log.latest_loop if dealing and not position else None
+        if dealing and loop and loop.step and not loop.record.is_complete:
+            position = position_after(loop.step, dealing.resumable_by)
+        elif loop and not loop.was_exhausted:
+            epoch += 1
+        is_ours = position or (dealing and not samplers.has_fixed_order(self.original))
+        if not (is_ours and self.config.use_stateful_dataloader):
+            return self._stock("state_dict")()
+        return saved_state.save(self.prepared, epoch, position)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state.get("format") != 1:
-            raise GatherError(
-                "This loader state is not of this version of gatherlib's Accelerator. Load it with "
-                "the class that saved it, or remove it and use `skip_first_batches`."
-            )
-        random_state.set_states(self._own_generators(), random_state.from_text(state["generators"]))
-        self.iteration, self._position = state["epoch"], state["position"]
-        self.prepared.log.latest_loop = None
+        self.dealing, self._position, self._has_stock_position = None, None, False
+        if state.get("format") == saved_state.FORMAT:
+            self.iteration, self._position = saved_state.load(self.prepared, state)
+        else:
+            self._stock("load_state_dict")(state)
+            self._has_stock_position = saved_state.is_within_a_pass(state)
 
-    def _own_generators(self) -> list[random_state.Rng]:
-        return samplers.generators_of(self.prepared.original)[random_state.GLOBAL_RNGS :]
-
-    @property
-    def step(self) -> Any:
-        return self.prepared.step
-
-    @property
-    def remainder(self) -> int:
-        """As in Accelerate: 0 if the last round is full, -1 if that is not known."""
-        rows, full = self.prepared.remainder, self.total_batch_size
-        return -1 if rows is None else rows % full if full else rows
-
-    @property
-    def total_batch_size(self) -> int | None:
-        size = batch_size_of(self.base_dataloader)
-        return (
-            size if size is None or self.config.split_batches else size * self.prepared.group.size
-        )
-
-    # Accelerate's own `skip_first_batches` reads one of these, to build a loader that would give
-    # every rank all of the data.
-    @property
-    def rng_types(self) -> Any:
-        raise GatherError(
-            "Accelerate's function `skip_first_batches` cannot copy this loader. Call "
-            "`accelerator.skip_first_batches`, or import it from gatherlib.integrations.accelerate."
-        )
-
-    _drop_last = rng_types
+    def _stock(self, name: str) -> Any:
+        """Accelerate's own attribute of that name."""
+        return vars(self)[name] if name in vars(self) else getattr(super(TwoWayLoader, self), name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        state = {name: value for name, value in vars(self).items() if name != "prepared"}
-        return _blank, (type(self),), state
+        return _blank, (type(self),), self.__getstate__()
 
 
 class ExactShard(ExactLoader, DataLoaderShard):
@@ -148,12 +131,14 @@ class ExactDispatcher(ExactLoader, DataLoaderDispatcher):
 
 
 def skip_first_batches(dataloader: Any, num_batches: int = 0) -> Any:
-    """A loader that gives the rest of the current epoch after `num_batches` steps."""
+    """Accelerate's function, whose loader is still exact if it is used for an evaluation."""
+    rest = accelerate.skip_first_batches(dataloader, num_batches)
     if not isinstance(dataloader, ExactLoader):
-        return accelerate.skip_first_batches(dataloader, num_batches)
-    rest = copy.copy(dataloader)
-    rest.skip_batches += num_batches
-    return rest
+        return rest
+    parts = dataloader.original, dataloader.accelerator, dataloader.config, dataloader.mesh
+    ours = ExactLoader.take_over(rest, *parts)
+    ours.rest_of = dataloader
+    return ours
 
 
 def _blank(cls: type) -> Any:

@@ -1,38 +1,54 @@
-"""A source that reads, cuts and places batches as Accelerate does."""
+"""A source with Accelerate's options: batches on a device, split in pieces, or read by one rank."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from itertools import count, islice
+from itertools import count
 from typing import Any
 
-from gatherlib.exchange import engine
+from gatherlib.errors import ArgumentError
 from gatherlib.groups import Group
-from gatherlib.integrations.accelerate.recutting import Recutter
+from gatherlib.integrations.accelerate.dispatching import Dispatcher
 from gatherlib.loading.loader import source_for
 from gatherlib.loading.sources.base import Loaded, LoadFailure, Reading, Source
+from gatherlib.loading.sources.padding import padded
 from gatherlib.loading.sources.streamed import StreamedSource
 from gatherlib.passes.turns import Batch, Turn
+from gatherlib.payload.rows import select_rows
 
 
 class AcceleratedSource(Source):
-    """With `dispatch`, the first rank reads for all. `finish` is applied to each loaded batch."""
+    """The user's loader, read as Accelerate's configuration asks.
+
+    Args:
+        place: Applied to each loaded batch.
+        dispatch: The first rank reads for all.
+        piece_size: Cut each batch into pieces of so many samples, as `split_batches` does.
+        trusts_first_rank: Do not check that the other ranks would read the same.
+    """
 
     def __init__(
         self,
         loader: Any,
         group: Group,
         even_batches: bool,
-        dispatch: bool,
-        recut: Recutter | None,
-        finish: Callable[[Any], Any],
+        place: Callable[[Any], Any] | None = None,
+        dispatch: bool = False,
+        piece_size: int | None = None,
+        trusts_first_rank: bool = False,
     ) -> None:
         super().__init__(loader, group)
-        self._inner = (StreamedSource if dispatch else source_for)(loader, group, even_batches)
-        self._group, self._recut, self._finish = group, recut, finish
+        make = StreamedSource if dispatch else source_for
+        self._inner = make(loader, group, even_batches and not piece_size)
+        self._group, self._place, self._piece_size = group, place, piece_size
+        self._dispatcher = Dispatcher(loader, group, trusts_first_rank) if dispatch else None
         self.is_read_by_all = not dispatch
-        self.pads_batches = self._inner.pads_batches or bool(recut and recut.pads)
+        self.pads_batches = even_batches if piece_size else self._inner.pads_batches
 
     def open(self, is_compared: bool, is_resumable: bool) -> Reading:
+        self._inner.is_checked = self.is_checked
+        if self._dispatcher and isinstance(self._inner, StreamedSource):
+            self._dispatcher.trusts_first_rank |= not self.is_checked
+            self._inner.sums_samples = not self._dispatcher.trusts_first_rank
         return self._changed(self._inner.open(is_compared, is_resumable))
 
     @contextmanager
@@ -41,33 +57,42 @@ class AcceleratedSource(Source):
             yield reading and self._changed(reading)
 
     def length(self) -> int | None:
-        return self._recounted(super().length())
+        return self._in_pieces(super().length())
 
     def count(self, limit: int) -> int | None:
         reads = self.is_read_by_all or self._group.rank == 0
-        return self._recounted(super().count(limit)) if reads else 0
+        return self._in_pieces(super().count(limit)) if reads else 0
 
-    def _recounted(self, batches: int | None) -> int | None:
-        return self._recut.count(batches) if self._recut and batches else batches
+    def _in_pieces(self, batches: int | None) -> int | None:
+        return batches * self._group.size if batches and self._piece_size else batches
 
     def _changed(self, reading: Reading) -> Reading:
         def load(turns: Iterator[Turn]) -> Iterator[Loaded]:
+            loaded, place = reading.load(turns), self._place
             return (
-                (turn, batch if turn.idle or type(batch) is LoadFailure else self._finish(batch))
-                for turn, batch in reading.load(turns)
+                loaded
+                if place is None
+                else (
+                    (turn, batch if turn.idle or type(batch) is LoadFailure else place(batch))
+                    for turn, batch in loaded
+                )
             )
 
-        refusals: list[str] = []
-        batches = reading.batches if self.is_read_by_all else self._dispatched(reading.batches)
-        batches = self._recut(batches, refusals) if self._recut else batches
-        return Reading(batches, load, reading.samples_ahead, refusals)
+        batches = self._dispatcher.share(reading.batches) if self._dispatcher else reading.batches
+        batches = self._pieces(batches, self._piece_size) if self._piece_size else batches
+        return Reading(batches, load, reading.samples_ahead)
 
-    def _dispatched(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        group, unread = self._group, iter(batches)
-        readers = [group, group.peers] if group.peers else [group]
-        for number in count():
-            where = f"dispatching round {number}"
-            dealt = engine.from_first(readers, where, lambda: list(islice(unread, group.size)))
-            yield from dealt
-            if len(dealt) < group.size:
-                return
+    def _pieces(self, batches: Iterable[Batch], size: int) -> Iterator[Batch]:
+        places, is_loaded = count(), isinstance(self._inner, StreamedSource)
+        for content, rows, _, fingerprint, *_ in batches:
+            if rows is None:
+                raise ArgumentError("split_batches=True needs batches with one row per sample.")
+            for start in range(0, rows, size):
+                real = list(range(start, min(start + size, rows)))
+                chosen = padded(real, size if self.pads_batches else None)
+                piece = (
+                    select_rows(content, chosen, rows)
+                    if is_loaded
+                    else [content[i] for i in chosen]
+                )
+                yield Batch(piece, len(real), len(chosen), fingerprint, next(places))

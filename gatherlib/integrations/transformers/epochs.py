@@ -25,7 +25,7 @@ class ExactEpochs(transformers.TrainerCallback):
         self._given = batches_per_epoch
         self._is_needed = False
         self._length: int | None = None
-        self._passes = self._batches = 0
+        self._batches = 0
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         loader, window = others["train_dataloader"], args.gradient_accumulation_steps
@@ -38,9 +38,7 @@ class ExactEpochs(transformers.TrainerCallback):
                 "The stream is longer than the run, so the epoch is logged as 0. For the "
                 "fraction, pass `batches_per_epoch` to ExactEpochs."
             )
-        steps_per_epoch = -(-(self._length or 0) // window) or state.max_steps + 1
-        self._passes, steps = divmod(state.global_step, steps_per_epoch)  # After a checkpoint
-        self._batches = steps * window
+        self._batches = _batches_done(state, window, self._length) if self._length else 0
 
     def on_substep_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         self._batches += 1
@@ -48,12 +46,15 @@ class ExactEpochs(transformers.TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         self._batches += 1
         if self._is_needed:
-            length = self._length
-            done = length and self._passes * length + min(self._batches, length)
-            state.epoch = done / length if done and length else float(self._passes)
+            state.epoch = self._batches / self._length if self._length else 0.0
 
-    def on_epoch_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
-        self._passes, self._batches = self._passes + 1, 0
+
+def _batches_done(state: Any, window: int, length: int) -> int:
+    """Those before a checkpoint. Past a stream's first pass, Trainer resumes at a pass's start."""
+    passes, steps = divmod(int(state.global_step), -(-length // window))
+    unbroken, saved = passes * length + steps * window, round((state.epoch or 0) * length)
+    # The saved epoch also knows of earlier resumes, unless that run did not have this callback.
+    return saved if unbroken - window <= saved <= state.global_step * window else unbroken
 
 
 def _count(loader: Any, limit: int) -> int | None:

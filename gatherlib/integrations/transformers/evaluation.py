@@ -1,14 +1,14 @@
 """Exact evaluation for transformers' Trainer."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import transformers
 from transformers.trainer_pt_utils import find_batch_size
 
 import gatherlib
-from gatherlib.integrations.accelerate.metrics import as_objects, with_lists_as_fields
+from gatherlib.integrations.accelerate.habits import as_objects, with_lists_as_fields
 
 _PAD = -100  # What Trainer pads with
 
@@ -20,7 +20,31 @@ class ExactEvaluation:
     args: Any
     model: Any
     prediction_step: Any
+    eval_data_is_sharded = False
+    """Set it if each rank's evaluation data holds its own part already."""
     _prepared: "tuple[Any, gatherlib.PreparedLoader[Any]] | None" = None
+
+    def evaluate(self, *arguments: Any, **options: Any) -> Any:
+        trainer: Any = super()
+        with self._keeping_originals():
+            return trainer.evaluate(*arguments, **options)
+
+    def predict(self, *arguments: Any, **options: Any) -> Any:
+        trainer: Any = super()
+        with self._keeping_originals():
+            return trainer.predict(*arguments, **options)
+
+    def _keeping_originals(self) -> AbstractContextManager[None]:
+        """Accelerate's loader has lost the user's class, and may hold only a part of a stream."""
+        prepare, config = self.accelerator.prepare_data_loader, self.accelerator.dataloader_config
+
+        def prepare_and_keep(loader: Any, *arguments: Any, **options: Any) -> Any:
+            theirs = prepare(loader, *arguments, **options)
+            if theirs is not loader:
+                vars(theirs).update(original=loader, asks_to_dispatch=bool(config.dispatch_batches))
+            return theirs
+
+        return _replaced(self.accelerator, prepare_data_loader=prepare_and_keep)
 
     def evaluation_loop(self, dataloader: Any, *arguments: Any, **options: Any) -> Any:
         parallelism = self.accelerator.parallelism_config
@@ -30,7 +54,10 @@ class ExactEvaluation:
                 "it cannot be made exact here. Evaluate in your own loop, with `group=` the mesh."
             )
         if not (self._prepared and self._prepared[0] is dataloader):  # Persistent workers
-            self._prepared = dataloader, gatherlib.prepare(dataloader)
+            self._prepared = (
+                dataloader,
+                gatherlib.prepare(dataloader, sharded=self.eval_data_is_sharded),
+            )
         as_rows = self.args.eval_use_gather_object
         current = _EvaluationLoader(self._prepared[1], self.accelerator, as_rows)
         self.gather_function, own_step = current.gather, self.prediction_step

@@ -25,7 +25,6 @@ class Reading(NamedTuple):
     load: Callable[[Iterator[Turn]], Iterator[Loaded]]
     samples_ahead: int = 0
     """How far to draw before the batches are needed."""
-    refusals: list[str] = []  # noqa: RUF012
 
 
 class Source(ABC):

@@ -88,6 +88,11 @@ def slot_of(loader: Any) -> str:
     return "sampler" if loader.batch_sampler is None else "batch_sampler"
 
 
+def sampler_of(loader: Any) -> Any:
+    """Return the sampler that decides the order of a map-style loader, or None for another."""
+    return _innermost(getattr(loader, slot_of(loader))) if is_indexed(loader) else None
+
+
 def has_length(sampler: Any) -> bool:
     """It does not call `__len__`, which in some samplers draws a whole pass to count it."""
     return isinstance(_innermost(sampler), Sized)
@@ -95,9 +100,7 @@ def has_length(sampler: Any) -> bool:
 
 def has_fixed_order(loader: Any) -> bool:
     """Whether it is plain that drawing the loader's indices takes no random numbers."""
-    if not is_indexed(loader):
-        return False
-    sampler = _innermost(getattr(loader, slot_of(loader)))
+    sampler = sampler_of(loader)
     is_unshuffled = type(sampler) is DistributedSampler and not sampler.shuffle
     return is_unshuffled or type(sampler) in (SequentialSampler, range, list, tuple)
 

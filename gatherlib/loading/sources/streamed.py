@@ -26,10 +26,16 @@ class _Recorder:
     batched: bool
     pad_to: int | None
     compared: bool = False
+    summed: bool = False
 
     def __call__(self, samples: Any) -> Batch:
         mark = fingerprint.of_value(samples) if self.compared else 0
         is_counted = self.batched and isinstance(samples, list)
+        total = (
+            sum(map(fingerprint.of_value, samples if is_counted else [samples]))
+            if self.summed
+            else 0
+        )
         rows = len(samples) if is_counted else None  # Before `collate`, which may change its list
         size: int | None
         if rows and self.pad_to:
@@ -42,11 +48,14 @@ class _Recorder:
             batch, size = self.collate(samples), rows
         # Later batches are read before this one is used.
         is_fresh = self.collate is default_collate or get_worker_info()
-        return Batch(batch if is_fresh else copy_batch(batch), rows, size, mark)
+        return Batch(batch if is_fresh else copy_batch(batch), rows, size, mark, 0, total)
 
 
 class StreamedSource(Source):
     """Any iterable of batches."""
+
+    sums_samples = False
+    """Whether to fill in `Batch.sample_sum`."""
 
     def __init__(self, loader: Any, group: Group, even_batches: bool) -> None:
         super().__init__(loader, group)
@@ -92,13 +101,14 @@ class StreamedSource(Source):
         while self._left_over:
             yield self._left_over.popleft()
         if self._recorder:
-            self._recorder.compared = is_compared
+            self._recorder.compared, self._recorder.summed = is_compared, self.sums_samples
             yield from self._recorded
             return
         is_stored = isinstance(self.loader, (list, tuple))
         for content in self.loader if is_stored else map(copy_batch, self.loader):
             rows = common_rows(content)
-            yield Batch(content, rows, rows, is_compared and fingerprint.of_value(content))
+            mark = is_compared and fingerprint.of_value(content)
+            yield Batch(content, rows, rows, mark, 0, mark)
 
 
 def _goes_on(loader: Any) -> bool:

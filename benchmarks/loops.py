@@ -38,7 +38,7 @@ def iterating(job, original):
 
 @case("Iterating the prepared loader", rounds=15, gloo2=1, alone=1)
 def iterate(job):
-    return iterating(job, DataLoader(torch.rand(64_000, 8), 32, shuffle=True))
+    return iterating(job, DataLoader(torch.arange(512_000.0).view(-1, 8), 32, shuffle=True))
 
 
 @case("Iterating a stream", gloo2=1)

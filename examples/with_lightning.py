@@ -1,6 +1,6 @@
-"""A Lightning test loop that counts every sample once.
+"""A Lightning test loop that counts every sample once. Only the import of Trainer is new.
 
-torchrun --nproc_per_node 2 examples/with_lightning.py
+python examples/with_lightning.py    # or under torchrun --nproc_per_node 2
 """
 
 import lightning
@@ -8,7 +8,7 @@ import torch
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, TensorDataset
 
-import gatherlib
+from gatherlib.integrations.lightning import Trainer
 
 torch.manual_seed(0)
 dataset = TensorDataset(torch.randn(101, 8), torch.randint(3, (101,)))
@@ -19,30 +19,16 @@ class Classifier(lightning.LightningModule):
         super().__init__()
         self.model = torch.nn.Linear(8, 3)
 
-    def test_dataloader(self):
-        # Lightning adds no DistributedSampler to a prepared loader.
-        self.loader = gatherlib.prepare(DataLoader(dataset, batch_size=8))
-        return self.loader
-
-    def on_test_epoch_start(self):
-        self.loss = gatherlib.Mean(self.loader)
-
     def test_step(self, batch):
         inputs, labels = batch
-        self.loss.add(cross_entropy(self.model(inputs), labels, reduction="sum"), len(labels))
-
-    def on_test_epoch_end(self):
-        self.log("loss", self.loss.compute())  # Every rank has it, so no sync_dist.
+        self.log("loss", cross_entropy(self.model(inputs), labels))
 
 
-world = gatherlib.init()
 classifier = Classifier()
-trainer = lightning.Trainer(
-    accelerator="cpu", devices=world.size, strategy="ddp", logger=False, enable_progress_bar=False
-)
-(result,) = trainer.test(classifier, verbose=False)
+trainer = Trainer(accelerator="cpu", devices=2, logger=False, enable_progress_bar=False)
+(result,) = trainer.test(classifier, DataLoader(dataset, batch_size=8), verbose=False)
 
-if world.rank == 0:
+if trainer.is_global_zero:
     inputs, labels = dataset.tensors
     assert abs(result["loss"] - cross_entropy(classifier.model(inputs), labels)) < 1e-6
-    print(f"Loss {result['loss']:.6f} on {world.size} ranks, equal to one process.")
+    print(f"Loss {result['loss']:.6f} on {trainer.world_size} ranks, equal to one process.")

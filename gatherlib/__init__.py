@@ -1,7 +1,7 @@
 """Exact distributed evaluation: any number of ranks gives what one process gives.
 
-`gathering`, `collector`, `mean` and `training` hold the public calls. Under them, `loading` deals
-the batches, `attribution` says which batch a user's data is of, and `exchange` moves that data.
+`gathering`, `collector`, `sums`, `mean`, `mapping` and `training` hold the public calls. Below,
+`loading` deals the batches, `attribution` says which batch data is of, and `exchange` moves it.
 """
 
 from importlib import import_module
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from gatherlib.passes.step import Step as Step
     from gatherlib.payload.rows import Rows as Rows
     from gatherlib.storage.results import Results as Results
+    from gatherlib.sums import Sums as Sums
     from gatherlib.training.accumulation import accumulate as accumulate
     from gatherlib.training.counting import count_batches as count_batches
     from gatherlib.training.counting import plan_steps as plan_steps
@@ -39,6 +40,7 @@ _NAMES = {
     "passes.step": ["Step"],
     "payload.rows": ["Rows"],
     "storage.results": ["Results"],
+    "sums": ["Sums"],
     "training.accumulation": ["accumulate"],
     "training.counting": ["count_batches", "plan_steps"],
 }

@@ -1,11 +1,11 @@
-"""What `Collector` and `Mean` share: each takes one pass's batches, and then one closing call."""
+"""What `Collector`, `Sums` and `Mean` share: each takes one pass, and then one closing call."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from gatherlib.attribution.adds import AddTracker
 from gatherlib.attribution.loops import LOOPS
-from gatherlib.errors import RankMismatchError, by_rank
+from gatherlib.errors import ArgumentError, RankMismatchError, by_rank
 from gatherlib.exchange import engine, peers
 from gatherlib.exchange.headers import SAME_DATA_ADVICE, Call
 from gatherlib.loading.loader import checked_loader
@@ -17,10 +17,24 @@ T = TypeVar("T")
 
 
 class Accumulator:
-    def __init__(self, loader: Any, is_resumable: bool = False) -> None:
+    takes_each_batch_once = True
+
+    def __init__(
+        self, loader: Any, name: str | None, folder: Any = None, resume: Any = None
+    ) -> None:
+        if name is not None and not isinstance(name, str):
+            raise ArgumentError(f"`name` must be a string, not {name!r:.80}.")
+        if folder is None and resume is not None:
+            raise ArgumentError("`resume=` needs `folder=`, the place to resume from.")
         self._loader = checked_loader(loader)
         self._group, self._summary = self._loader.group, Summary()
-        self._adds = AddTracker(type(self).__name__, self._loader.log, is_resumable)
+        self._adds = AddTracker(
+            type(self).__name__,
+            name,
+            self._loader.log,
+            folder is not None,
+            self.takes_each_batch_once,
+        )
 
     def _note_added(self, data: Any, step: Step) -> None:
         self._adds.enter(step)
@@ -31,10 +45,12 @@ class Accumulator:
         """Return the call that every rank must make, after the checks that come before it."""
         record = self._adds.record()
         LOOPS.note_used(record)
+        if record.deferred_checks or partial:
+            self._group.wait_for_all(options.get("timeout"))
         record.run_deferred_checks()
         where = f"{method}({'partial=True' * partial}) of {self._adds.title()}"
         is_whole = record.is_complete and not partial
-        call = Call(where, record.fingerprint if is_whole else 0, **options)
+        call = Call(where, record.fingerprint if is_whole else 0, may_wait_long=True, **options)
         if partial and self._group.size > 1:
             self._compare_beginnings(record, Call(where, timeout=call.timeout))
         return call

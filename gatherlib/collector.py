@@ -10,7 +10,8 @@ from gatherlib.errors import ArgumentError
 from gatherlib.exchange import engine
 from gatherlib.loading.loader import PreparedLoader
 from gatherlib.passes.step import Step
-from gatherlib.payload.packing import PackedBatch, RankPayload, in_pieces, template_of
+from gatherlib.payload.arrivals import Arrivals
+from gatherlib.payload.packing import Keep, PackedBatch, RankPayload, in_pieces, template_of
 from gatherlib.payload.rows import split
 from gatherlib.payload.spec import Layout, agree, common_layout, stored_template
 from gatherlib.payload.tree import Tree
@@ -23,6 +24,7 @@ class Collector(Accumulator):
     """The results of one pass over `loader`. No rank waits for another until `gather`.
 
     Args:
+        name: The ranks compare it, so that two Collectors cannot be mixed up.
         pad_value: Pads dimensions after the first to a common size. One value, or one per key.
         folder: Keep the results there, and not in memory. Every rank must then create its
             Collector, before the loop.
@@ -43,25 +45,25 @@ class Collector(Accumulator):
         self,
         loader: PreparedLoader[Any],
         *,
+        name: str | None = None,
         pad_value: Any = None,
         folder: str | os.PathLike[str] | None = None,
         resume: str | None = None,
     ) -> None:
-        super().__init__(loader, is_resumable=folder is not None)
+        super().__init__(loader, name, folder, resume)
         self._pad_value = pad_value
         self._template: Tree = {}
         self._common_layout: Layout = ()
         self._layouts: dict[Layout, Layout] = {}
         self._batches: list[PackedBatch] = []
+        self._arrivals: Arrivals[int] = Arrivals()
         self._store: FolderStore | None = None
         if folder is not None:
             from gatherlib.storage import store
 
             self._store = store.FolderStore(self._loader, folder, resume, pad_value)
             self._common_layout = self._share_layouts(self._store.layouts, None)
-            self._loader.next_resume = self._store.resume
-        elif resume is not None:
-            raise ArgumentError("`resume=` needs `folder=`, the place to resume from.")
+            self._store.ask_for_the_next_pass()
 
     def add(self, data: Any, *, step: Step | None = None) -> None:
         """Keep a copy of the current batch's data, on the CPU. It does not communicate.
@@ -72,13 +74,18 @@ class Collector(Accumulator):
         step, store = self._adds.admit(step), self._store
         if step is None:
             return
-        if store:
-            store.attach(step.origin)
+        is_stored = store is not None and not step.filler and store.has(step)
         tree = split(data, step.size, step.collated)
-        for batch in unpadding.pack_step(tree, step, "disk" if store else "memory"):
+        keep: Keep = "disk" if store else "memory"
+        for batch in [] if is_stored else unpadding.pack_step(tree, step, keep):
             layout = self._layouts.get(batch.layout) or self._admit_layout(batch.layout, step)
             batch = PackedBatch(batch.place, layout, batch.buffers)  # Each layout is held once.
-            store.put(batch, step.fingerprint) if store else self._batches.append(batch)
+            if self._arrivals.is_needed_for(batch):
+                self._arrivals.put(batch, step.fingerprint, tree)
+            else:
+                self._keep(batch, step.fingerprint)
+        # A script may end after its last `add`, and the folder must then be whole.
+        self._keep_arrived(everything=bool(store) and step.origin.is_complete)
         if not self._template:
             self._template = template_of(tree, on_cpu=True)
         self._note_added(data, step)
@@ -99,6 +106,7 @@ class Collector(Accumulator):
         places = sorted(self._share_sizes(partial, timeout)) if self._store else []
 
         def load() -> list[PackedBatch]:
+            self._keep_arrived(everything=True)
             return self._store.batch_reader()(places) if self._store else self._batches
 
         return self._run("gather", load, partial, dst=dst, timeout=timeout)
@@ -118,6 +126,13 @@ class Collector(Accumulator):
         """Check that the pass is whole, and see it written, without gathering it."""
         self._share_sizes(False, timeout)
 
+    def _keep(self, batch: PackedBatch, fingerprint: int) -> None:
+        self._store.put(batch, fingerprint) if self._store else self._batches.append(batch)
+
+    def _keep_arrived(self, everything: bool) -> None:
+        for batch, fingerprint in self._arrivals.take(everything):
+            self._keep(batch, fingerprint)
+
     def _run(
         self, name: str, load: Callable[..., list[PackedBatch]], partial: bool, **options: Any
     ) -> Any:
@@ -133,6 +148,7 @@ class Collector(Accumulator):
 
         def written_and_checked() -> dict[int, int]:
             # What was added goes to disk first, even if a check then fails.
+            self._keep_arrived(everything=True)
             sizes = store.sizes() if store else {x.place: x.size for x in self._batches}
             return self._checked(call, partial, lambda: sizes)()
 

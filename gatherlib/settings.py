@@ -21,6 +21,12 @@ def staging_bytes() -> int:
 
 
 @cache
+def gloo_ranks() -> int:
+    """The most ranks for which a Gloo connection is opened beside a device-only group."""
+    return int(_number("GATHERLIB_GLOO_RANKS") or 256)
+
+
+@cache
 def max_bytes() -> int:
     """The largest result that this rank accepts."""
     pages = os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 1 << 40  # Not on Windows

@@ -56,17 +56,18 @@ def counting_collectives():
     yield lambda: counter() - start
 
 
-def run_on_ranks(size, body, limit=120, silent=()):
+def run_on_ranks(size, body, limit=120, silent=(), start=None):
     """Run `body` on `size` fresh processes, seeded differently. A world of one has no group.
 
     Returns what it returned, by rank. The ranks in `silent` are expected to die or hang.
+    `start(rank, store)` replaces the making of the Gloo group.
     """
     fork = multiprocessing.get_context("fork")
     with tempfile.TemporaryDirectory() as folder:
         pipes, processes, failures, results = [], [], [], {}
         for number in range(size):
             ours, theirs = fork.Pipe()
-            arguments = (number, size, f"{folder}/store", body, theirs)
+            arguments = (number, size, f"{folder}/store", body, theirs, start)
             processes.append(fork.Process(target=_rank_main, args=arguments))
             processes[-1].start()
             theirs.close()
@@ -95,14 +96,19 @@ def run_on_ranks(size, body, limit=120, silent=()):
     return results
 
 
-def _rank_main(number, size, store, body, pipe):
+def _rank_main(number, size, store, body, pipe, start):
     os.setpgid(0, 0)
     LOOPS._recent.clear()  # Those of the doctests, which run in the parent
+    if state := sys.modules.get("accelerate.state"):
+        state.AcceleratorState._reset_state(reset_partial_state=True)
     try:
         if size > 1:
             os.environ.update(RANK=str(number), LOCAL_RANK=str(number), MASTER_ADDR="127.0.0.1")
             os.environ.update(WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size), MASTER_PORT="0")
-            dist.init_process_group("gloo", f"file://{store}", rank=number, world_size=size)
+            if start:
+                start(number, store)
+            else:
+                dist.init_process_group("gloo", f"file://{store}", rank=number, world_size=size)
         seed_all(number)
         pipe.send((None, body()))
     except BaseException:

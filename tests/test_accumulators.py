@@ -1,5 +1,6 @@
 """`Collector` and `Mean`."""
 
+import gc
 import math
 
 import numpy as np
@@ -107,8 +108,9 @@ def test_mean_holds_no_graph_and_no_more_memory_as_it_goes():
     mean = Mean(loader)
     for _ in loader:
         mean.add(torch.ones((), requires_grad=True), 1)
-    assert len(mean._total._terms) <= 256 and len(loader.log.latest_loop.runs) == 1
-    assert not any(getattr(term, "requires_grad", False) for term in mean._total._terms)
+    held = [x for x in gc.get_objects() if type(x) is torch.Tensor and not x.dim()]
+    assert len(held) < 600 and len(loader.log.latest_loop.runs) == 1
+    assert not any(term.requires_grad for term in held)
 
 
 def test_mean_passes_on_what_is_not_finite():
@@ -126,7 +128,7 @@ def test_mean_with_even_batches_needs_values_per_sample():
 def test_mean_refuses_what_is_no_total():
     with refused("two scalars"):
         mean_of(numbers(7, 2), lambda b: (b, len(b)))
-    with refused("`count` must be a real number"):
+    with refused("count.* must be a real number"):
         mean_of(numbers(7, 2), lambda b: (1.0, "two"))
 
 

@@ -4,12 +4,15 @@ import sys
 from unittest.mock import Mock
 
 import datasets
+import ignite.metrics
 import lhotse
 import litdata
 import monai.data
+import monai.metrics
 import pytest
 import tensordict
 import torch
+import torchmetrics
 import webdataset
 from datasets.distributed import split_dataset_by_node
 from lhotse.dataset import SimpleCutSampler
@@ -139,3 +142,19 @@ def test_a_tensordict_is_not_rebuilt_without_its_batch_size():
     with refused("TensorDict has a layout.*dict of plain"):
         gather(data)
     assert flat([gather(data.to_dict())["x"]]) == [1, 1]
+
+
+@pytest.mark.ranks(3)
+def test_other_libraries_metrics_are_exact_with_split_last():
+    torch.manual_seed(0)
+    scores, labels = torch.rand(37, 2, 3, 3), torch.rand(37, 2, 3, 3) > 0.5
+    dice = monai.metrics.DiceMetric()
+    accuracy, error = torchmetrics.Accuracy("binary"), ignite.metrics.MeanAbsoluteError()
+    for ids in prepare(DataLoader(range(37), 4), split_last=True):
+        dice(scores[ids] > 0.5, labels[ids])
+        accuracy.update(scores[ids], labels[ids])
+        error.update((scores[ids], labels[ids].float()))
+    want = monai.metrics.compute_dice(scores > 0.5, labels).nanmean(1).mean()
+    assert dice.aggregate().item() == pytest.approx(want.item()) and len(dice.get_buffer()) == 37
+    assert accuracy.compute() == ((scores > 0.5) == labels).float().mean()
+    assert error.compute() == pytest.approx((scores - labels.float()).abs().sum().item() / 37)

@@ -236,7 +236,7 @@ def test_loaders_and_means_that_look_alike_are_not_mixed():
     means = [Mean(loaders[0]), Mean(loaders[0])]
     for _ in loaders[0]:
         means[0].add(1, 1), means[1].add(100, 1)
-    with refused("Mean number 1.*Mean number 2"):
+    with refused("Mean without a name.*no. 1.*no. 2.*by=.*name="):
         means[rank()].compute()
 
 

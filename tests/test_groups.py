@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 import gatherlib
 from gatherlib import gather, prepare
-from gatherlib.groups.launchers import current_launch, meeting_point
+from gatherlib.groups.launchers import Launch, current_launch, meeting_point
 
 from ranks import everyones, rank, refused, seed_all
 from samples import Stream, collected, flat, gathered, numbers
@@ -94,7 +94,8 @@ def test_a_dtensor_is_refused_and_what_it_points_to_works():
 
 
 @pytest.mark.ranks(2)
-def test_fsdp2_with_ragged_batches():
+@pytest.mark.parametrize("split_last", [False, True])
+def test_fsdp2_with_ragged_batches(split_last):
     torch.manual_seed(0)
     inputs, model = torch.randn(11, 4), torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in "ab"))
     reference = copy.deepcopy(model)
@@ -103,7 +104,10 @@ def test_fsdp2_with_ragged_batches():
         fully_shard(module, mesh=mesh)
     batches = [[0, 1, 2], [3], [4, 5, 6, 7], [8, 9], [10]]
     with torch.no_grad():
-        got = collected(prepare(DataLoader(inputs, batch_sampler=batches), group=mesh), model)
+        got = collected(
+            prepare(DataLoader(inputs, batch_sampler=batches), group=mesh, split_last=split_last),
+            model,
+        )
         torch.testing.assert_close(got, reference(inputs))
 
 
@@ -133,7 +137,8 @@ def test_the_innermost_launcher_counts(variables, want, monkeypatch):
 
 def test_slurm_ranks_meet_at_the_first_host(monkeypatch):
     monkeypatch.setattr(os, "environ", {"SLURM_STEP_NODELIST": "n[07-09]", "SLURM_JOB_ID": "3"})
-    assert meeting_point() == ("n07", "15300")
+    assert meeting_point(Launch("Slurm", 0, 2, 0, "SLURM_NTASKS")) == ("n07", "15300")
+    assert meeting_point(Launch("MPI", 0, 2, 0, "OMPI_COMM_WORLD_SIZE")) is None
 
 
 @pytest.mark.ranks(1)

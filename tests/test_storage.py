@@ -447,3 +447,14 @@ def test_reading_ahead_is_refused_before_a_batch_is_stored_in_the_wrong_place(tm
     with refused("not given the first batch.*step="):
         for batch, _ in itertools.pairwise(loader):
             results.add(batch)
+
+
+def test_a_file_system_without_locks(tmp_path, monkeypatch, caplog):
+    def unsupported(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(os, "lockf", unsupported)
+    interrupted(tmp_path, DataLoader(range(5)))
+    assert (
+        evaluate(tmp_path, DataLoader(range(5)))[1] == [2, 3, 4] and "no file locks" in caplog.text
+    )

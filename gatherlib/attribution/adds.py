@@ -1,4 +1,4 @@
-"""Checks that a `Collector` or a `Mean` has seen each real batch of one pass, once."""
+"""Checks that a `Collector`, `Sums` or `Mean` has seen each real batch of one pass, once."""
 
 import logging
 
@@ -12,11 +12,25 @@ _log = logging.getLogger("gatherlib")
 
 
 class AddTracker:
-    """One for each Collector or Mean. `owner` is that word, for messages."""
+    """One for each Collector, Sums or Mean. `owner` is that word, for messages."""
 
-    def __init__(self, owner: str, log: LoaderLog, is_resumable: bool = False) -> None:
-        self._owner, self._loader_log, self._is_resumable = owner, log, is_resumable
-        self._number = log.accumulators = log.accumulators + 1
+    def __init__(
+        self, owner: str, name: str | None, log: LoaderLog, is_resumable: bool, once: bool
+    ) -> None:
+        self._owner, self._loader_log, self._is_resumable, self._once = (
+            owner,
+            log,
+            is_resumable,
+            once,
+        )
+        log.accumulators += 1
+        log.unnamed += name is None
+        self._title = (
+            f"{owner} {name!r}"
+            if name is not None
+            else f"{owner} without a name (the loader's no. {log.unnamed})"
+        )
+        self._adds, self._skipped_first, self._saw_filler = 0, False, False
         self._record: Pass | None = None
         self._latest_step = -1
         self._real_batches = 0
@@ -26,6 +40,8 @@ class AddTracker:
         """The step that an `add` is for, or None to skip it. Call `enter` once it is kept."""
         if step is None:
             step = rule.latest_step(rule.latest_loop(self._loader_log))
+            self._adds += 1
+            self._skipped_first |= self._record is None and step.origin.steps > 1
             self._check_first(step)
         else:
             rule.named_step(step, self._loader_log)
@@ -36,7 +52,7 @@ class AddTracker:
                 f"This {self._owner} holds an earlier pass over the loader. Make a new one for "
                 "each pass."
             )
-        if step.number <= self._latest_step:
+        if self._once and step.number <= self._latest_step:
             # This may happen on one rank alone. The closing call can tell them all.
             if self._fault is None:
                 self._fault = (
@@ -50,7 +66,12 @@ class AddTracker:
 
     def _check_first(self, step: Step) -> None:
         # A wrong place would be on disk before the end of the pass showed the mistake.
-        if self._is_resumable and self._record is None and step.origin.real_batches > 1:
+        if (
+            self._once
+            and self._is_resumable
+            and self._record is None
+            and step.origin.real_batches > 1
+        ):
             raise GatherError(
                 f"This {self._owner} was not given the first batch, so batches may be read ahead. "
                 "Pass each one's `loader.step` as `step=`."
@@ -62,10 +83,11 @@ class AddTracker:
             LOOPS.note_used(step.origin)
         self._record, self._latest_step = step.origin, step.number
         self._real_batches += not step.filler
+        self._saw_filler |= step.filler
 
     def title(self) -> str:
         """Return its name, for the ranks to compare."""
-        return f"the loader's {self._owner} number {self._number}, for {self.record().name}"
+        return f"the {self._title}, for {self.record().name}"
 
     def check_complete(self, partial: bool) -> None:
         """Raise GatherError unless this rank has added each of its batches once."""
@@ -81,7 +103,18 @@ class AddTracker:
                 f"The pass has not ended, so this {self._owner} holds only a part of it. Finish "
                 "the loop, or pass `partial=True` to get that part."
             )
-        if self._real_batches != record.real_batches:
+        # Any number of adds may be right, but these are those of a loop that reads ahead.
+        if (
+            self._skipped_first
+            and self._saw_filler
+            and not self._once
+            and not self._adds % record.steps
+        ):
+            raise GatherError(
+                f"This {self._owner} got nothing at the first step, yet one `add` for each step, "
+                "so batches may have been read ahead. Pass each one's `loader.step` as `step=`."
+            )
+        if self._once and self._real_batches != record.real_batches:
             raise GatherError(
                 f"This {self._owner} was given {self._real_batches} of this rank's "
                 f"{record.real_batches} batches. Call `add` for every batch, or pass "

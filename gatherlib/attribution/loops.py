@@ -1,9 +1,12 @@
 """Follows the user's loops over prepared loaders. This is gatherlib's only "current" state."""
 
+import atexit
+import logging
 import threading
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import count
 
 from gatherlib.attribution.kinds import Kind, KindHistory
@@ -52,8 +55,10 @@ class Loop:
     """Whether some call has taken results of it, knowing which batches they are of."""
     was_gathered_whole: bool = False
     was_exhausted: bool = False
-    step_was_read: bool = False
-    """Whether the user's code has looked at `loader.step`, and so can know of the fillers."""
+    steps_read: int = 0
+    """The steps at which the user's code has looked at `loader.step`, and so knew of a filler."""
+    _latest_read: int = 0
+    _first_was_read: bool = False
 
     @property
     def is_window(self) -> bool:
@@ -67,7 +72,7 @@ class Loop:
     def whole_lengths(self) -> list[int]:
         """The rows that data of the whole loop may have. Fillers come last, and may be left out."""
         real = sum(run.size * run.steps for run in self.runs if not run.filler)
-        return [self.rows_yielded, real] if self.step_was_read else [self.rows_yielded]
+        return [self.rows_yielded, real] if self.steps_read else [self.rows_yielded]
 
     def real_rows(self) -> Iterator[tuple[int, slice]]:
         """Yield each real batch's place, and its real rows among all the rows yielded."""
@@ -78,6 +83,33 @@ class Loop:
                     place = run.first_place + step * self.record.group.size
                     yield place, slice(start, start + run.real)
                 start += run.size
+
+    def read_step(self) -> Step:
+        """Return the latest step. Raises GatherError if the user's code has been a step behind."""
+        assert self.step
+        is_behind = self.steps_read == self.steps - 1 > 0 and not self._first_was_read
+        if self.has_ended and self.has_padding and is_behind and self._latest_read == self.steps:
+            raise GatherError(
+                "The loader is read one batch ahead, as Lightning reads a stream, so `loader.step` "
+                "has been that of the next batch. Use gatherlib's Lightning `Trainer`, or keep "
+                "`loader.step` with each batch as it is yielded."
+            )
+        self.steps_read += self._latest_read != self.steps
+        self._latest_read, self._first_was_read = (
+            self.steps,
+            self._first_was_read or self.steps == 1,
+        )
+        return self.step
+
+    def warn_of_filler(self) -> None:
+        """Call it when nothing can take this loop's results any more."""
+        group, is_known = self.record.group, self.was_used or self.steps_read
+        if (
+            self.has_padding
+            and self.was_exhausted
+            and not (is_known or self.is_window or group.rank)
+        ):
+            _warn_once()
 
     def note_gather(self, was_inferred: bool) -> None:
         self.was_used, self.was_gathered_whole = True, self.has_ended
@@ -115,7 +147,12 @@ class LoaderLog:
     latest_loop: Loop | None = None
     logged: Counter[Kind] = field(default_factory=Counter)
     accumulators: int = 0
-    """The Collectors and Means made so far. Their numbers tell them apart between ranks."""
+    """The Collectors, Sums and Means made so far."""
+    unnamed: int = 0
+    """Those without a name, which the ranks can tell apart only by their numbers."""
+    has_lasting_accumulator: bool = False
+    """Whether something needs the record of every pass."""
+    passes: int = 0
 
 
 class Loops:
@@ -126,6 +163,8 @@ class Loops:
 
     def begin(self, name: str, record: Pass, log: LoaderLog, opened_at: int) -> Loop:
         """Return a new loop, in place of its loader's last. `iter` was called `opened_at`."""
+        if log.latest_loop:
+            log.latest_loop.warn_of_filler()
         loop = log.latest_loop = Loop(name, record, opened_at, KindHistory(log.logged))
         others = [x for x in self._recent if x.record.loader_id != record.loader_id]
         unused = [x for x in others if x.has_ended and not x.was_used][-_ENDED_LOOPS_KEPT:]
@@ -171,6 +210,10 @@ class Loops:
         kept = {(x.origin.group, x.filler, x.rows != x.size and x.rows) for x in steps}
         return len(kept) == 1
 
+    def warn_of_fillers(self) -> None:
+        for loop in self._recent:
+            loop.warn_of_filler()
+
     def note_used(self, record: Pass) -> None:
         for loop in self._recent:
             loop.was_used |= loop.record is record
@@ -183,4 +226,14 @@ def side_by_side() -> GatherError:
     )
 
 
+@cache
+def _warn_once() -> None:
+    logging.getLogger("gatherlib").warning(
+        "A pass repeated some samples to keep the ranks in step, and no gather, Collector or "
+        "`loader.step` has accounted for them. If your own code reduces over the ranks, it counts "
+        "them twice: pass split_last=True to `prepare`."
+    )
+
+
 LOOPS = Loops()
+atexit.register(LOOPS.warn_of_fillers)

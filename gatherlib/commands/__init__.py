@@ -1,10 +1,10 @@
-"""The `gatherlib` program: `check` and `plan`. Each imports what it needs only when it runs."""
+"""The `gatherlib` program: `audit`, `check` and `plan`. Each imports what it needs as it runs."""
 
 import argparse
 import sys
 from collections.abc import Sequence
 
-from gatherlib.commands import check, plan
+from gatherlib.commands import audit, check, plan
 from gatherlib.errors import GatherError
 
 
@@ -13,6 +13,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     # The DeepSpeed launcher puts this before the script's own arguments.
     parser.add_argument("--local_rank", help=argparse.SUPPRESS)
     commands = parser.add_subparsers(required=True, metavar="command")
+    audit.register(commands)
     check.register(commands)
     plan.register(commands)
     options = parser.parse_args(arguments)

@@ -16,7 +16,7 @@ def register(commands: Any) -> None:
     summary = "show the ranks, prove an exact gather, and time the links"
     parser = commands.add_parser("check", help=summary, description=f"Under a launcher: {summary}.")
     parser.add_argument("--ranks", type=int, help="fail unless the job has this many ranks")
-    parser.add_argument("--backend", choices=["gloo", "nccl", "mpi"])
+    parser.add_argument("--backend", help="such as gloo, nccl or mpi")
     parser.add_argument("--timeout", type=float, default=60, help="in seconds (default: 60)")
     parser.set_defaults(run=run)
 

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from gatherlib.exchange import headers, plans
+import torch
+
+from gatherlib.exchange import device_wire, headers, plans
 from gatherlib.exchange.headers import Call as Call
 from gatherlib.exchange.wire import Exchange
-from gatherlib.groups import Group
+from gatherlib.groups import Group, waiting
 from gatherlib.payload.merge import Merge
 from gatherlib.payload.packing import RankPayload, pack
 from gatherlib.payload.rows import Rows
@@ -30,6 +32,8 @@ def run(
     except Exception as error:  # The others are waiting: tell them before raising it.
         cause, blocks = error, []
         header = headers.write(call, [], [], error)
+    if call.may_wait_long:
+        group.wait_for_all(timeout)
     exchange = Exchange(group, header, blocks, timeout)
     try:
         received = headers.read([frame.header for frame in exchange.frames], cause)
@@ -40,14 +44,34 @@ def run(
     if arranged is None:
         return if_empty if receives else None
     plan, order = arranged
+    if plan.device_bytes and group.size > 1:
+        group.device_link(timeout)  # All ranks raise if two of them are on one device.
     sizes = [header.sizes for header in received]
 
     def allocate() -> Merge | None:
         return Merge(plan, order, sizes, group.direct_device) if receives else None
 
-    is_huge = plan.dense_bytes > _CONFIRMED_BYTES
-    merge = confirmed(group, "allocating a result", allocate, timeout) if is_huge else allocate()
-    exchange.deliver(merge.targets if merge else None, call.dst)
+    # One rank alone may lack the memory. A device keeps what it has once found.
+    on_device = [frame.device_bytes for frame in exchange.frames]
+    needed = plan.device_bytes + device_wire.staging_bytes(on_device) if plan.device_bytes else 0
+    is_in_doubt = plan.host_bytes > _CONFIRMED_BYTES or needed > group.state.device_bytes
+
+    def allocate_with_room() -> Merge | None:
+        merge = allocate()
+        if needed:
+            torch.empty(needed - plan.device_bytes, dtype=torch.uint8, device=group.direct_device)
+        return merge
+
+    merge = (
+        confirmed(group, "allocating a result", allocate_with_room, timeout)
+        if is_in_doubt
+        else None
+    )
+    if needed > group.state.device_bytes:
+        group.state.device_bytes = needed + needed // 4
+    with waiting.ending_all_on_failure(group):
+        merge = merge or allocate()
+        exchange.deliver(merge.targets if merge else None, call.dst)
 
     def result() -> Any:
         return merge and merge.result(template, call.pad_value)

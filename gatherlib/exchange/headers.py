@@ -21,6 +21,11 @@ SAME_DATA_ADVICE = (
 )
 
 
+_NAME_THEM = (
+    " For a result per key, use one `Sums` or `Mean` with `by=`, or give each its own `name=`."
+)
+
+
 class Call(NamedTuple):
     """What every rank must be doing, for their data to belong together."""
 
@@ -29,6 +34,8 @@ class Call(NamedTuple):
     dst: int | None = None
     pad_value: Any = None
     timeout: float | None = None
+    may_wait_long: bool = False
+    """Whether ranks may reach it hours apart, as after a loop in which none waits for another."""
     layout: Layout = ()
     """The specs that the result must have, if they are wider than its parts need."""
 
@@ -128,6 +135,8 @@ def _describe_difference(headers: Sequence[Header]) -> str:
         return (
             f"The ranks are not making the same call:{by_rank(enumerate(places))}\n"
             "Every rank must run the same loops and make the same gathers, also on a filler."
+            + _NAME_THEM
+            * all("without a name" in place for place in places)
         )
     if len(set(fingerprints)) > 1:
         found = by_rank(enumerate(f"fingerprint {value:08x}" for value in fingerprints))

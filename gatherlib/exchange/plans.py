@@ -55,7 +55,8 @@ def _plan(
 
 
 def _check_size(plan: MergePlan, headers: Sequence[Header], dst: int | None) -> None:
-    size = max(plan.dense_bytes, sum([sum(header.sizes) for header in headers]))
+    # What lands on a device takes none of the host's memory.
+    size = max(plan.host_bytes, sum([sum(header.sizes) for header in headers]) - plan.device_bytes)
     limit = min([h.max_bytes for h in headers]) if dst is None else headers[dst].max_bytes
     if size > limit:
         raise GatherError(f"The result is too large: {too_large(size, limit)}")

@@ -2,7 +2,7 @@
 
 Each rank fills a frame: a prefix, the header, and its host blocks if they are small. All frames
 have one size, which the ranks derive from the frames that they saw before; if one does not fit,
-all see that, and send again. Other blocks follow point to point, straight into their targets.
+all see that, and send again. Larger host blocks follow, straight into their targets.
 """
 
 import struct
@@ -12,21 +12,22 @@ from itertools import zip_longest
 from typing import Any, NamedTuple
 from zlib import crc32
 
-import torch
 from torch import Tensor
 
 from gatherlib import settings
 from gatherlib.errors import GatherError
+from gatherlib.exchange import device_wire
 from gatherlib.groups import Block, Group, waiting
 
-# A mark that is never 0, whether host and device blocks follow, the header's length and checksum,
-# and the length of the blocks in the frame. Then a checksum of all that.
-_PREFIX, _CHECKSUM = struct.Struct("<B??QIQ"), struct.Struct("<I")
+# A mark that is never 0, the bytes that follow on the host and on a device, the header's length and
+# checksum, and the length of the blocks in the frame. Then a checksum of all that.
+_PREFIX, _CHECKSUM = struct.Struct("<BQQQIQ"), struct.Struct("<I")
 _START = _PREFIX.size + _CHECKSUM.size
 _MARK = 0x67
 
 _INLINE_BYTES = 256 << 10  # A rank with more than this sends its blocks point to point.
 _BUNDLE_BYTES = 2 << 20  # Point to point, smaller blocks travel in bundles of this size.
+_MESSAGE_BYTES = 1 << 30  # MPI counts in 32 bits.
 _SMALL_BYTES = 64 << 10
 _SPARE_BYTES = 2048
 
@@ -34,8 +35,8 @@ _SPARE_BYTES = 2048
 class Frame(NamedTuple):
     header: memoryview
     inline: memoryview
-    host_follows: bool
-    device_follows: bool
+    host_bytes: int
+    device_bytes: int
 
 
 class Exchange:
@@ -48,29 +49,30 @@ class Exchange:
         self._budget = max(settings.staging_bytes() // group.size, 1)
         self._host, self._device = _host_and_device(blocks)
         inline = self._host if sum(map(len, self._host)) <= min(_INLINE_BYTES, self._budget) else []
-        follows = len(inline) < len(self._host), bool(self._device)
+        follows = 0 if inline else sum(map(len, self._host)), sum(map(len, self._device))
         self.frames = self._share(encode(header, inline, *follows))
 
     def deliver(self, targets: Sequence[Sequence[Block]] | None, dst: int | None) -> None:
         """Fill `targets[rank]` with that rank's blocks. Ranks other than `dst` pass None."""
-        on_host, on_device = {}, {}
+        group, on_host, on_device = self._group, {}, []
         for rank, blocks in enumerate(targets or ()):
             host, device = _host_and_device(blocks)
             if self.frames[rank].inline:
                 _scatter(self.frames[rank].inline, host)
-            elif host:
+            elif self.frames[rank].host_bytes:
                 on_host[rank] = host
-            if device:
-                on_device[rank] = device
-        senders = [rank for rank, frame in enumerate(self.frames) if frame.host_follows]
-        unsent = self._host if self._group.rank in senders else []
-        if len(senders) == 1 and dst is None:
+            on_device.append(device)
+        senders = [rank for rank, frame in enumerate(self.frames) if frame.host_bytes]
+        unsent = self._host if group.rank in senders else []
+        if dst is None and group.prefers_collectives:
+            for sender in senders:
+                self._broadcast(sender, unsent if sender == group.rank else [], on_host[sender])
+        elif len(senders) == 1 and dst is None:
             self._relay(senders[0], unsent, on_host[senders[0]])
         elif senders:
             self._transfer(unsent, on_host, dst)
-        if any(frame.device_follows for frame in self.frames):
-            self._group.connect_devices()
-            self._transfer(self._device, on_device, dst)
+        if any(sizes := [frame.device_bytes for frame in self.frames]):
+            device_wire.deliver(group, self._device, sizes, on_device or None, dst, self._timeout)
 
     def _share(self, frame: bytearray) -> list[Frame]:
         state = self._group.state
@@ -129,8 +131,18 @@ class Exchange:
                     _scatter(message, bundle)
             group.transfer([(child, message) for child in children], [], self._timeout)
 
+    def _broadcast(self, sender: int, mine: list[Any], wanted: list[Any]) -> None:
+        for target, block in zip(wanted, mine, strict=False):
+            target[:] = block
+        for bundle in _bundles(wanted, settings.staging_bytes(), settings.staging_bytes()):
+            message = _joined(bundle)
+            self._group.broadcast(message, sender, self._timeout)
+            if len(bundle) > 1:
+                _scatter(message, bundle)
+
     def _bundled(self, blocks: list[Any]) -> Iterator[list[Any]]:
-        return _bundles(blocks, min(_BUNDLE_BYTES, self._budget), self._group.largest_message)
+        largest = self._budget if self._group.prefers_collectives else _MESSAGE_BYTES
+        return _bundles(blocks, min(_BUNDLE_BYTES, self._budget), largest)
 
 
 def _usual_frame_size(needs: Iterable[int]) -> int:
@@ -141,7 +153,7 @@ def _usual_frame_size(needs: Iterable[int]) -> int:
     return max(ordered[len(ordered) * 3 // 4], ordered[max(bisect(ordered, _SMALL_BYTES) - 1, 0)])
 
 
-def encode(header: bytes, inline: Sequence[Any], *follows: bool) -> bytearray:
+def encode(header: bytes, inline: Sequence[Any], *follows: int) -> bytearray:
     """Return one rank's frame."""
     prefix = _PREFIX.pack(_MARK, *follows, len(header), crc32(header), sum(map(len, inline)))
     return bytearray().join([prefix, _CHECKSUM.pack(crc32(prefix)), header, *inline])
@@ -189,7 +201,7 @@ def _bundles(blocks: Iterable[Any], limit: int, largest: int) -> Iterator[list[A
             yield bundle
             bundle, size = [], 0
         if length > largest:
-            yield from ([_view(block)[at : at + largest]] for at in range(0, length, largest))
+            yield from ([memoryview(block)[at : at + largest]] for at in range(0, length, largest))
         elif length:
             bundle.append(block)
             size += length
@@ -197,28 +209,18 @@ def _bundles(blocks: Iterable[Any], limit: int, largest: int) -> Iterator[list[A
         yield bundle
 
 
-def _view(block: Any) -> Any:
-    """Something that can be sliced without a copy."""
-    return block if type(block) is Tensor else memoryview(block)
-
-
 def _joined(bundle: list[Any]) -> Any:
-    if type(bundle[0]) is Tensor:
-        return bundle[0] if len(bundle) == 1 else torch.cat(bundle)
     # torch wraps only writable memory without a warning.
     is_whole = len(bundle) == 1 and not memoryview(bundle[0]).readonly
     return bundle[0] if is_whole else bytearray().join(bundle)
 
 
 def _landing(bundle: list[Any]) -> Any:
-    if len(bundle) == 1:
-        return bundle[0]
-    size = sum(map(len, bundle))
-    return bundle[0].new_empty(size) if type(bundle[0]) is Tensor else bytearray(size)
+    return bundle[0] if len(bundle) == 1 else bytearray(sum(map(len, bundle)))
 
 
 def _scatter(source: Any, targets: Sequence[Any]) -> None:
-    source, start = _view(source), 0
+    source, start = memoryview(source), 0
     for target in targets:
         stop = start + len(target)
         target[:] = source[start:stop]

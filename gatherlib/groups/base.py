@@ -4,9 +4,14 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
+
+from gatherlib.groups import devices
+
+if TYPE_CHECKING:
+    from gatherlib.groups.device_link import DeviceLink
 
 Buffer: TypeAlias = bytearray | memoryview
 """Flat bytes on the host: `len` is the size."""
@@ -35,6 +40,8 @@ class GroupState:
     frame_sizes: deque[int] = field(default_factory=lambda: deque([0], maxlen=32))
     classes: set[tuple[frozenset[str], int | None]] = field(default_factory=set)
     """The classes that have been rebuilt without a fault, each with the `dst` of that call."""
+    device_bytes: int = 0
+    """The most device memory that every rank is known to have found for a gather."""
     exchanges: int = 0
     passes: int = 0
     new_loaders: int = 0
@@ -43,6 +50,8 @@ class GroupState:
     """Whether this rank has told the others that it cannot load a batch."""
     had_load_error: bool = False
     """Whether it has had such an error since the latest exchange."""
+    store_call: Any = None
+    """The latest question to the store, which may still be under way."""
     failure: str | None = None
     """Why the group can no longer be used."""
 
@@ -51,13 +60,10 @@ class Group(ABC):
     """Ranks that gather together: this one's `rank`, their `size`, and this one's `device`."""
 
     backend: str
-    direct_device: torch.device | None = None
-    """Tensors on this device travel without passing through the host."""
     peers: "Group | None" = None
     """The ranks outside the group that must get the same batches as this one."""
     has_unknown_peers = False
     """Whether there are more such ranks, which may not be making the same calls."""
-    largest_message = 1 << 30
 
     def __init__(self, rank: int, size: int) -> None:
         self.rank = rank
@@ -66,9 +72,17 @@ class Group(ABC):
 
     @property
     def device(self) -> torch.device:
-        if torch.cuda.is_available():
-            return torch.device("cuda", torch.cuda.current_device())
-        return torch.device("cpu")
+        return devices.own()
+
+    @property
+    def direct_device(self) -> torch.device | None:
+        """Tensors on this device travel without passing through the host."""
+        return None
+
+    @property
+    def prefers_collectives(self) -> bool:
+        """Whether host data is to be broadcast, since sends would cost memory for each peer."""
+        return False
 
     def __repr__(self) -> str:
         return f"Group(rank={self.rank}, size={self.size}, backend={self.backend!r})"
@@ -95,8 +109,19 @@ class Group(ABC):
         store = self.store()
         return store.get(_NOTE_KEY).decode() if store and store.check([_NOTE_KEY]) else None
 
-    def connect_devices(self) -> None:  # noqa: B027
-        """All ranks call this before any of them transfers tensors."""
+    def broadcast(self, block: Buffer, sender: int, timeout: float | None) -> None:
+        """Only a group that `prefers_collectives` needs it."""
+        raise NotImplementedError
+
+    def device_link(self, timeout: float | None) -> "DeviceLink":
+        """Only a group with a `direct_device` needs it. All ranks make the first call together."""
+        raise NotImplementedError
+
+    def wait_for_all(self, timeout: float | None) -> None:  # noqa: B027
+        """Call it before an exchange that ranks may reach hours apart, in case of a watchdog."""
+
+    def disconnect(self) -> None:  # noqa: B027
+        """Let ranks that wait for this one know that it will not come."""
 
 
 class SingleProcess(Group):
@@ -108,8 +133,8 @@ class SingleProcess(Group):
         super().__init__(0, 1)
 
     @property
-    def direct_device(self) -> torch.device | None:  # type: ignore[override]
-        return self.device if torch.cuda.is_initialized() else None
+    def direct_device(self) -> torch.device | None:
+        return devices.in_use()
 
     def all_gather(self, frame: bytearray, timeout: float | None) -> Buffer:
         return frame

@@ -1,7 +1,7 @@
 """Host data over Gloo."""
 
 import atexit
-import threading
+import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -9,17 +9,22 @@ from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
+from torch.distributed import PrefixStore  # type: ignore[attr-defined]
 
 from gatherlib.groups import waiting
 from gatherlib.groups.base import TAG, Buffer, Group, Transfers, as_tensor
+from gatherlib.groups.meeting import Meeting
 
 _SLICE = timedelta(seconds=0.1)
 _GRACE_SECONDS = 0.5
-_PROBE_SECONDS = 0.5
+_DIALLING = timedelta(seconds=20)
+_NO_LIMIT = timedelta(days=20)
+
+_log = logging.getLogger("gatherlib")
 
 
 class GlooLink:
-    def __init__(self, group: Group, process_group: Callable[[], dist.ProcessGroup]) -> None:
+    def __init__(self, group: Group, process_group: Callable[[], Any]) -> None:
         self._group, self._process_group = group, process_group
         self._others = [rank for rank in range(group.size) if rank != group.rank]
         self._last_collective: Any = None
@@ -30,7 +35,7 @@ class GlooLink:
         into, copies = as_tensor(frames), as_tensor(frame * self._group.size)
         # Gloo's all-to-all is one hop, where its all-gather is a ring of `size - 1` hops. It also
         # writes each frame as it comes, so the slots that are still 0 show who is awaited.
-        work = dist.all_to_all_single(into, copies, group=self._process_group(), async_op=True)
+        work = self._process_group().alltoall_base(into, copies, [], [])
         # If Gloo's thread drops the last reference to a tensor while Python is shutting down,
         # the process aborts. So we hold the latest collective.
         # https://github.com/pytorch/pytorch/pull/179291
@@ -39,44 +44,31 @@ class GlooLink:
         def awaited() -> Iterator[int]:
             return (rank for rank in self._others if not frames[rank * len(frame)])
 
-        waiting.wait(self._group, lambda: self._finishes(work), awaited, self._disconnect, timeout)
+        waiting.wait(self._group, lambda: self._finishes(work), awaited, self.disconnect, timeout)
         return frames
 
     def transfer(self, sends: Transfers, receives: Transfers, timeout: float | None) -> None:
         group = self._process_group()
-        peer, failures, done = -1, [], threading.Event()
+        current: list[int] = []
 
         def run() -> None:
-            nonlocal peer
-            works: list[tuple[int, Any]] = []
-            try:
-                for peer, block in receives:
-                    works.append((peer, dist.irecv(as_tensor(block), None, group, TAG, peer)))
-                for peer, block in sends:
-                    works.append((peer, dist.isend(as_tensor(block), None, group, TAG, peer)))
-                for peer, work in works:  # noqa: B007
-                    work.wait()
-            except Exception as error:  # Raised by `finished`
-                failures.append(error)
-            done.set()
+            works = []
+            for start, transfers in ((group.recv, receives), (group.send, sends)):
+                for peer, block in transfers:
+                    current[:] = [peer]
+                    works.append((peer, start([as_tensor(block)], peer, TAG)))
+            for peer, work in works:
+                current[:] = [peer]
+                work.wait()
 
-        def finished() -> bool:
-            if done.wait(_PROBE_SECONDS):
-                thread.join()
-                if failures:
-                    raise waiting.Lost(failures[0], [peer]) from failures[0]
-                return True
+        def probe() -> None:
             # Gloo does not end a receive whose sender dies in the middle of it. A new one shows it.
-            if peer >= 0 and not self._probe(peer):
-                raise waiting.Lost("its connection is closed", [peer])
-            return False
+            if closed := [peer for peer in current if not self._probe(peer)]:
+                raise waiting.Lost("its connection is closed", closed)
 
-        # Gloo's sends cannot be polled, and a wait that times out closes the connections. So a
-        # thread waits, and this one can log and be interrupted.
+        # Gloo's sends cannot be polled, and a wait that times out closes the connections:
         # https://github.com/pytorch/gloo/pull/324
-        thread = threading.Thread(target=run, name="gatherlib transfer", daemon=True)
-        thread.start()
-        waiting.wait(self._group, finished, lambda: [peer], self._disconnect, timeout)
+        waiting.in_thread(self._group, run, self.disconnect, timeout, lambda: current, probe)
 
     def _finishes(self, work: Any) -> bool:
         try:
@@ -95,7 +87,7 @@ class GlooLink:
             is_telling = is_connected or len(closed) == 1
             raise waiting.Lost(error, closed if is_telling else ()) from error
 
-    def _disconnect(self) -> None:
+    def disconnect(self) -> None:
         """End the pending operation, which would block this process's exit, and tell the others."""
         for peer in self._others:
             self._probe(peer)
@@ -107,11 +99,34 @@ class GlooLink:
     def _probe(self, peer: int) -> bool:
         """Start a receive that nothing will answer. Returns whether `peer` is still connected."""
         try:
-            byte, group = as_tensor(bytearray(1)), self._process_group()
-            self._probes.append(dist.irecv(byte, None, group, TAG + 1, peer))
+            byte = as_tensor(bytearray(1))
+            self._probes.append(self._process_group().recv([byte], peer, TAG + 1))
         except RuntimeError:
             return False
         return True
+
+
+def connect(group: Group, meeting: Meeting, timeout: float | None) -> GlooLink | None:
+    """Return a link of the group's own, or None on every rank if one of them cannot have it."""
+
+    def dial() -> Any:
+        try:
+            store = PrefixStore("gloo", meeting.store)
+            gloo: Any = dist.ProcessGroupGloo(store, group.rank, group.size, _DIALLING)
+        except (AttributeError, RuntimeError) as error:  # This torch has no Gloo, or no route.
+            _log.warning(
+                "Rank %d cannot open a Gloo connection, so host data goes through the device. To "
+                "name the network interface, set GLOO_SOCKET_IFNAME. (%s)",
+                group.rank,
+                error,
+            )
+            return None
+        gloo.set_timeout(_NO_LIMIT)
+        return gloo
+
+    gloo = waiting.in_thread(group, dial, lambda: None, timeout)
+    has_failed = "no" in meeting.share("no" if gloo is None else "yes", timeout)
+    return None if has_failed else GlooLink(group, lambda: gloo)
 
 
 @atexit.register

@@ -24,12 +24,14 @@ class Launch(NamedTuple):
     size_variable: str
 
 
-def current_launch() -> Launch | None:
+def current_launch(is_strict: bool = True) -> Launch | None:
+    """Return None without a launcher. If `is_strict`, raises GatherError if it says too little."""
     for launcher, rank, size, local_rank in _VARIABLES:
         if size not in os.environ:
             continue
         if rank not in os.environ:
-            if launcher == "Slurm" or _integer(size) == 1:  # The shell of an allocation
+            # Slurm sets the size in the shell of an allocation too.
+            if launcher == "Slurm" or _integer(size) == 1 or not is_strict:
                 continue
             raise GatherError(
                 f"The launcher's variables are incomplete: {size} is set, but {rank} is not. "
@@ -40,17 +42,16 @@ def current_launch() -> Launch | None:
     return None
 
 
-def local_size() -> int:
-    """The ranks on this host that see the same GPUs. Slurm gives each task its own view."""
-    names = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
-    return next((_integer(name) for name in names if name in os.environ), 1)
+def local_rank_or(default: int) -> int:
+    return _integer("LOCAL_RANK") if "LOCAL_RANK" in os.environ else default
 
 
-def meeting_point() -> tuple[str, str] | None:
-    """The host and port where a torch process group can be set up, if the job has them."""
+def meeting_point(launch: Launch) -> tuple[str, str] | None:
+    """Return the host and port where a torch process group can be set up, if the job has them."""
     if "MASTER_ADDR" in os.environ:
         return os.environ["MASTER_ADDR"], os.environ.get("MASTER_PORT", "29500")
-    if "SLURM_STEP_NODELIST" in os.environ:
+    # Open MPI starts only its remote hosts through Slurm, so not all ranks would see that step.
+    if "SLURM_STEP_NODELIST" in os.environ and not launch.size_variable.startswith("OMPI"):
         # Jobs and steps that share a host each need a port of their own.
         step = _integer("SLURM_JOB_ID") * 100 + _integer("SLURM_STEP_ID")
         port = os.environ.get("MASTER_PORT", str(15000 + step % 14983))

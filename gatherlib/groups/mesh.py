@@ -7,6 +7,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from gatherlib.errors import ArgumentError, not_a_member
+from gatherlib.groups.base import Group
+from gatherlib.groups.torch_group import GlooBeside
 
 DATA_DIMENSIONS = (
     *("dp", "dp_replicate", "dp_shard", "ddp", "fsdp"),
@@ -16,10 +18,11 @@ MODEL_DIMENSIONS = (
     *("tp", "cp", "sp", "pp", "model"),
     *("tensor_parallel", "context_parallel", "sequence_parallel"),
 )
+Members = dist.ProcessGroup | Group | None
 _KNOWN = DATA_DIMENSIONS + MODEL_DIMENSIONS
 
 
-def split(mesh: DeviceMesh) -> tuple[dist.ProcessGroup | None, dist.ProcessGroup | None]:
+def split(mesh: DeviceMesh) -> tuple[Members, Members]:
     """This rank's data-parallel group, and its model-parallel one. None is a group of one."""
     if mesh.get_coordinate() is None:
         raise not_a_member()
@@ -53,7 +56,7 @@ def _model_dimensions(mesh: DeviceMesh) -> list[str]:
     ]
 
 
-def _along(mesh: DeviceMesh, dims: Sequence[int]) -> dist.ProcessGroup | None:
+def _along(mesh: DeviceMesh, dims: Sequence[int]) -> Members:
     """The ranks whose coordinates differ from this rank's only in `dims`."""
     dims = [dim for dim in dims if mesh.size(dim) > 1]
     if len(dims) < 2:
@@ -66,5 +69,8 @@ def _along(mesh: DeviceMesh, dims: Sequence[int]) -> dist.ProcessGroup | None:
         group, _ = dist.new_subgroups_by_enumeration(slices.tolist(), backend=backend)
     else:  # Only the members are here. torch then needs them to be in equally many groups.
         (ranks,) = [ranks for ranks in slices.tolist() if dist.get_rank() in ranks]
+        world = dist.group.WORLD
+        if world and world.bound_device_id:  # `new_group` would split the world's communicator.
+            return GlooBeside(world, sorted(ranks))
         group = dist.new_group(ranks, backend=backend, use_local_synchronization=True)
     return group

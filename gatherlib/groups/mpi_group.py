@@ -68,6 +68,9 @@ class MpiGroup(Group):
 
         self._wait(requests, awaited, timeout)
 
+    def disconnect(self) -> None:
+        self._tell(is_leaving=True)
+
     def announce(self, text: str | None) -> None:
         self._announced[self.rank] = text
         self._tell(is_leaving=False)

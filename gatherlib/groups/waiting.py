@@ -1,13 +1,20 @@
 """Waiting for other ranks: say whom, give up in time, and never use a broken group again."""
 
 import logging
+import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from concurrent import futures
+from contextlib import contextmanager
+from typing import TypeVar
 
 from gatherlib.errors import RankLostError, name_ranks
 from gatherlib.groups.base import Group
 
+T = TypeVar("T")
+
 LOG_EVERY_SECONDS = 60.0
+_PROBE_SECONDS = 0.5
 _LOOK_EVERY_SECONDS = 1.0
 _NOTE_STANDS_SECONDS = 5.0
 
@@ -95,6 +102,71 @@ def wait(
 
 def _announcement(group: Group) -> str | None:
     try:
-        return group.announcement()
+        return ask_store(group, group.announcement)
     except RuntimeError:  # The store's host has ended. If that matters, the transport says so.
         return None
+
+
+def ask_store(group: Group, question: Callable[[], T]) -> T | None:
+    """Return the answer, or None if it is late. Over a cut link, a store's call never returns."""
+    answer = group.state.store_call
+    if answer is None or answer.done():
+        answer = group.state.store_call = _started(question)
+        return answer.result() if futures.wait([answer], _PROBE_SECONDS).done else None
+    futures.wait([answer], _PROBE_SECONDS)
+    return None
+
+
+def in_thread(
+    group: Group,
+    action: Callable[[], T],
+    give_up: Callable[[], None],
+    timeout: float | None,
+    awaited: Callable[[], Iterable[int]] = tuple,
+    probe: Callable[[], None] = lambda: None,
+) -> T:
+    """Return what `action` returns. It may block, so a thread runs it while this one waits.
+
+    `probe` is called now and then, and may raise `Lost`. So does a RuntimeError of `action`.
+    """
+    outcome = _started(action)
+
+    def finished() -> bool:
+        if not futures.wait([outcome], _PROBE_SECONDS).done:
+            probe()
+            return False
+        if isinstance(error := outcome.exception(), RuntimeError):
+            raise Lost(error, awaited()) from error
+        return True
+
+    wait(group, finished, awaited, give_up, timeout)
+    return outcome.result()
+
+
+def _started(action: Callable[[], T]) -> "futures.Future[T]":
+    outcome: futures.Future[T] = futures.Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(action())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    # A daemon, unlike the threads of an executor, does not keep the process from ending.
+    threading.Thread(target=run, name="gatherlib", daemon=True).start()
+    return outcome
+
+
+@contextmanager
+def ending_all_on_failure(group: Group) -> Iterator[None]:
+    """For a block in which the other ranks count on this one, and cannot be told of an error."""
+    try:
+        yield
+    except BaseException as error:
+        if group.size == 1 or group.state.failure:
+            raise
+        group.state.failure = f"Rank {group.rank} failed in the middle of a gather: {error!r}"
+        group.disconnect()
+        if not isinstance(error, Exception):
+            raise
+        raise RankLostError(group.state.failure) from error

@@ -1,4 +1,5 @@
-"""Everything that knows another library: `accelerate`, `deepspeed` and `transformers`.
+"""Everything that knows another library, each in the module of that name.
 
-`micro_batch` serves the first two.
+They are `accelerate`, `deepspeed`, `lightning`, `torchmetrics` and `transformers`. `micro_batch`
+and `patching` are tools that several share.
 """

@@ -21,6 +21,7 @@ from gatherlib.loading.strategies.balanced import Balanced
 from gatherlib.loading.strategies.base import Strategy
 from gatherlib.loading.strategies.round_robin import RoundRobin
 from gatherlib.loading.strategies.sharded import Sharded
+from gatherlib.loading.strategies.split_last import SplitLast
 from gatherlib.passes.record import Pass
 from gatherlib.passes.step import Step
 from gatherlib.passes.turns import deal
@@ -43,6 +44,7 @@ class Options:
     even_steps: bool = True
     sharded: bool = False
     balance: bool = False
+    split_last: bool = False
     check_data: bool = True
     make_source: Callable[[Any, Group, bool], Source] = source_for
     skip_steps: int = 0
@@ -69,7 +71,8 @@ class PreparedLoader(Generic[T]):
         self.strategy.share_lengths()
         chosen = (
             f"even_batches={self.even_batches}, even_steps={self.even_steps}, "
-            f"sharded={self.sharded}, balance={options.balance}, check_data={options.check_data}"
+            f"sharded={self.sharded}, balance={options.balance}, "
+            f"split_last={options.split_last}, check_data={options.check_data}"
         )
         self._starter = Starter(self.strategy, name, chosen, self.log.id)
         is_fixed = isinstance(self.strategy, RoundRobin) and samplers.has_fixed_order(loader)
@@ -90,8 +93,7 @@ class PreparedLoader(Generic[T]):
         loop = self.log.latest_loop
         if loop is None or loop.step is None:
             raise GatherError("The loader has not yielded a batch yet. Use it inside the loop.")
-        loop.step_was_read = True
-        return loop.step
+        return loop.read_step()
 
     @property
     def remainder(self) -> int | None:
@@ -99,7 +101,7 @@ class PreparedLoader(Generic[T]):
         if not self._running_pass() and isinstance(self.strategy, RoundRobin):
             with suppress(samplers.Uncopyable), self.strategy.source.rehearsal() as reading:
                 if reading:
-                    turns = deal(reading.batches, 0, self.group.size)
+                    turns = deal(self.strategy.batches_to_deal(reading.batches), 0, self.group.size)
                     furthest = DrawnAhead(turns, reading.samples_ahead).draw()
                     if furthest is None or furthest.last:
                         return furthest.round_rows if furthest else 0
@@ -147,7 +149,7 @@ class PreparedLoader(Generic[T]):
         """Start a pass that is not a loop of the user's. Every rank must call."""
         alone = self._starts_alone and resume is None
         reader = self._starter.start(resume, self.options.skip_steps, alone)
-        self.log.latest_pass = reader.record
+        self.log.latest_pass, self.log.passes = reader.record, self.log.passes + 1
         return reader
 
     def _start_loop(self) -> tuple[str, Pass, Iterator[tuple[Step, T]]]:
@@ -160,7 +162,15 @@ class PreparedLoader(Generic[T]):
         return loop.record if loop and not loop.has_ended else None
 
     def _choose_strategy(self, source: Source) -> Strategy:
-        if self.group.size > 1 and self.options.balance:
+        options = self.options
+        if options.split_last and (options.even_batches or options.balance or self.sharded):
+            raise ArgumentError(
+                "split_last=True cuts the batches of data that all ranks share, so it does not go "
+                "with even_batches, balance or sharded."
+            )
+        if self.group.size > 1 and options.split_last:
+            return SplitLast(self.group, source, self.even_steps)
+        if self.group.size > 1 and options.balance:
             return Balanced(self.group, source, self.sharded)
         cls = Sharded if self.group.size > 1 and self.sharded else RoundRobin
         return cls(self.group, source, self.even_steps)

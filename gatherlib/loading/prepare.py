@@ -24,6 +24,7 @@ def prepare(
     even_steps: bool = True,
     sharded: bool = False,
     balance: bool = False,
+    split_last: bool = False,
     check_data: bool = True,
 ) -> PreparedLoader[T]:
     """Return this rank's share of the batches of `loader`, which itself is left as it is.
@@ -36,6 +37,8 @@ def prepare(
         sharded: Each rank's loader holds its own part of the data already.
         balance: Let each rank take the next batch when it is free. The model must have no
             collectives, and results must go to a `Collector` or a `Mean`.
+        split_last: Cut the last batches smaller, so that no rank needs a filler and any reduction
+            of your own is exact.
         check_data: Load a few samples before the first pass, to check that the ranks hold the same
             data, or different parts of it with `sharded`.
 
@@ -66,6 +69,7 @@ def prepare(
         even_steps=even_steps and before.even_steps,
         sharded=sharded or before.sharded,
         balance=balance or before.balance,
+        split_last=split_last or before.split_last,
         check_data=check_data and before.check_data,
     )
     if earlier and (members, options) == (earlier.group, before):

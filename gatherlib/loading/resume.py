@@ -22,6 +22,14 @@ class Resume:
     """What the last of those steps must have."""
     stored: Mapping[int, int] = field(default_factory=dict)
     """The fingerprint of each batch that need not be dealt again, by its place."""
+    asked_by: tuple[object, ...] = ()
+    """A token of each folder that it serves."""
+
+    def together_with(self, other: "Resume") -> "Resume":
+        """Return one for both, which skips the batches that both have."""
+        stored = {place: mark for place, mark in self.stored.items() if place in other.stored}
+        random, asked_by = other.random or self.random, other.asked_by + self.asked_by
+        return Resume(random, stored=stored, asked_by=asked_by)
 
     def restore(self, rngs: list[Rng], states: list[Any]) -> list[Any]:
         """Return `states` with the saved ones in their place."""

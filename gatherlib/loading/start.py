@@ -5,6 +5,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
+from zlib import crc32
 
 from gatherlib.attribution.loops import LOOPS
 from gatherlib.errors import ArgumentError
@@ -102,10 +103,17 @@ class Starter:
         own = random_state.states_of(rngs)
         own = resume.restore(rngs, own) if resume else own
         where = f"sharing the states of {len(rngs)} generators"
-        states = engine.from_first(self._sharers, where, lambda: own)
+        device = random_state.device_rng() if rngs else None
+        states, of_device = engine.from_first(
+            self._sharers, where, lambda: (own, device and device.get())
+        )
+        if resume and device:  # It follows from what is saved.
+            with random_state.untouched([device]):
+                random_state.seed_device(crc32(states[0]))
+                of_device = device.get()
         if resume:  # The loader's own generators go on from the resumed pass.
             random_state.set_states(rngs[GLOBAL_RNGS : len(resume.random)], states[GLOBAL_RNGS:])
-        return SharedRandom(rngs, states)
+        return SharedRandom(rngs, states, of_device)
 
     @contextmanager
     def _drawing(self, shared: SharedRandom) -> Iterator[None]:

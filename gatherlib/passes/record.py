@@ -88,8 +88,7 @@ class Pass:
     def check_nothing_skipped(self) -> None:
         if self.stored_batches:
             raise GatherError(
-                f"This pass skips {self.stored_batches} batches that a Collector has in its "
-                "folder, so any other result of it would be partial. Add these values to that "
-                "Collector, and reduce them after `gather`. For a gather of one step alone, pass "
-                "`step=loader.step`."
+                f"This pass skips {self.stored_batches} batches that a folder has, so any other "
+                "result of it would be partial. Keep these values in a `Sums` or `Collector` with "
+                "a folder too. For a gather of one step alone, pass `step=loader.step`."
             )

@@ -48,7 +48,16 @@ class Step:
             pass_fingerprint=turn.pass_fingerprint,
             collated=collated,
             origin=origin,
+            _indices=batch.indices,
         )
+
+    @property
+    def indices(self) -> list[Any] | None:
+        """The data set's indices of the batch's samples, without repeats. None for a stream."""
+        indices = vars(self)["_indices"]
+        if indices is None:
+            return None
+        return indices.tolist() if hasattr(indices, "tolist") else list(indices)
 
     def __setattr__(self, name: str, value: Any = None) -> None:
         raise AttributeError("A Step cannot be changed.")

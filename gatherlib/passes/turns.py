@@ -23,6 +23,7 @@ class Batch(NamedTuple):
     """Its position among the batches of the pass."""
     sample_sum: int = 0
     """If asked for, a checksum whose sum over a pass does not depend on the samples' order."""
+    indices: Any = None
 
 
 class Turn(NamedTuple):

@@ -47,7 +47,8 @@ class MergePlan(NamedTuple):
     columns: list[Column]
     slots: list[list[Slot]]
     """For each layout."""
-    dense_bytes: int
+    host_bytes: int
+    device_bytes: int
     classes: frozenset[str]
 
 
@@ -68,8 +69,11 @@ def plan_merge(
                 is_direct = is_alike and spec.encoding == whole.encoding and spec.encoding in _DENSE
                 slots[-1].append(Slot(numbers[path], spec, is_direct))
     columns = [_column(path, specs[path], rows[number]) for path, number in numbers.items()]
-    size = sum(column.spec.rows * column.row_bytes for column in columns)
-    return MergePlan(specs, columns, slots, size, frozenset(chain(*map(classes_in, layouts))))
+    sizes = [0, 0]
+    for column in columns:
+        sizes[column.spec.on_device] += column.spec.rows * column.row_bytes
+    classes = frozenset(chain(*map(classes_in, layouts)))
+    return MergePlan(specs, columns, slots, sizes[0], sizes[1], classes)
 
 
 def _column(path: Path, spec: FieldSpec, rows: int) -> Column:

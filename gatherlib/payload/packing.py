@@ -52,8 +52,9 @@ def pack(
 ) -> PackedBatch:
     """Pack the given rows of each field, or all.
 
-    Tensors on the device `direct` stay there. With `keep`, everything is copied to the CPU,
-    and for the disk nothing is pickled. Raises ArgumentError for a field that cannot be packed.
+    Tensors on the device `direct` stay there. With `keep`, everything is copied to the CPU, and
+    a block that is a tensor may still be on its way there. For the disk nothing is pickled.
+    Raises ArgumentError for a field that cannot be packed.
     """
     layout = []
     buffers: list[Any] = []
@@ -64,11 +65,13 @@ def pack(
             spec, own = _pack_node(node, rows, direct, keep)
         except Exception as error:  # Pickling runs the user's code, which may raise anything.
             advice = " Gather tensors, arrays, or objects that can be pickled."
+            if isinstance(error, (MemoryError, torch.OutOfMemoryError)):
+                advice = " Free some memory, or gather less at a time."
             reason = error if isinstance(error, GatherError) else f"{error!r}.{advice}"
             raise ArgumentError(f"{show(path)} cannot be gathered: {reason}") from error
         layout.append((path, spec))
         buffers += own
-    return PackedBatch(place, tuple(layout), list(map(bytearray, buffers)) if keep else buffers)
+    return PackedBatch(place, tuple(layout), list(map(_kept, buffers)) if keep else buffers)
 
 
 def in_pieces(sizes: dict[int, int]) -> Iterator[list[int]]:
@@ -99,7 +102,7 @@ def template_of(tree: Tree, *, on_cpu: bool = False) -> Tree:
 def _pack_node(
     node: Any, rows: slice | None, direct: torch.device | None, keep: Keep
 ) -> tuple[FieldSpec, Sequence[Block]]:
-    if type(node) is Tensor and rows is None and direct is None and dense.is_dense(node):
+    if type(node) is Tensor and rows is None and node.is_cpu and dense.is_dense(node):
         return _tensor_spec(node.dtype, node.shape, False), (dense.to_bytes(node),)
     if isinstance(node, Container):
         return _container_spec(node.name), ()
@@ -129,9 +132,16 @@ def _pack_node(
         node = node[rows]
     if not isinstance(node, Tensor):
         return FieldSpec("array", node.dtype.str, node.shape, 1), [dense.to_bytes(node)]
+    if keep and not node.is_cpu and not node.is_meta:
+        on_its_way = dense.to_flat_tensor(node).to("cpu", non_blocking=True)
+        return _tensor_spec(node.dtype, node.shape, False), [on_its_way]
     stays = direct is not None and node.device == direct
     spec = _tensor_spec(node.dtype, node.shape, stays)
     return spec, [dense.to_flat_tensor(node) if stays else dense.to_bytes(node)]
+
+
+def _kept(block: Block) -> Block:
+    return block if isinstance(block, Tensor) else bytearray(block)
 
 
 def _check_stateless(subclassed: Any) -> None:

@@ -164,7 +164,7 @@ def _common_spec(specs: list[FieldSpec], pad_value: Any) -> FieldSpec:
             "Keep dimension 0 in every batch: a bare `squeeze()` removes it from a batch of one.",
         )
     widths = {spec.shape[1:] for spec in with_rows}
-    model = model._replace(on_device=any(spec.on_device for spec in specs))
+    model = model._replace(on_device=any(spec.on_device for spec in with_rows))
     if len(widths) == 1:
         return model
     _check_padding(model, pad_value)

@@ -1,7 +1,8 @@
 """Results in a folder. docs/long-evaluations.md describes the format.
 
 A Collector's `store` has `scan` find what the folder holds, and a `writer` add `batch_files` and
-`metadata` to it. `results` reads a folder later, and `parquet` exports it.
+`metadata` to it. `sums_store` keeps sums in the same files. `results` reads a folder later, and
+`parquet` exports it.
 """
 
 from importlib.util import find_spec

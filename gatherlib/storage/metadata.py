@@ -1,7 +1,8 @@
 """A folder's description of its run, and the lock that keeps a second job out."""
 
-import fcntl
+import errno
 import json
+import logging
 import os
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -13,6 +14,8 @@ from gatherlib.storage import batch_files
 
 FORMAT = 2
 _MANIFEST, _LENGTH, _LOCK = "gatherlib.json", "length.json", "lock"
+
+_log = logging.getLogger("gatherlib")
 
 
 @dataclass(frozen=True)
@@ -95,24 +98,39 @@ def read_length(folder: Path, run: str) -> int | None:
 
 
 def check_unlocked(folder: Path) -> None:
+    """Raise GatherError if another job holds any of the folder's locks."""
     if (folder / _LOCK).exists():
         with (folder / _LOCK).open("r+b") as file:
-            try:
-                os.lockf(file.fileno(), os.F_TEST, 0)
-            except (BlockingIOError, PermissionError) as error:
-                raise in_use(folder) from error
+            _try_lock(file, folder, "F_TEST", 0)
 
 
 def lock(folder: Path, rank: int) -> BinaryIO:
-    """Held until the returned file is closed."""
+    """Return a file that holds this rank's lock until it is closed."""
     folder.mkdir(parents=True, exist_ok=True)
-    file = (folder / _LOCK).open("ab")
+    file = os.fdopen(os.open(folder / _LOCK, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0)
+    file.seek(rank)
     try:
-        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, rank)
-    except (BlockingIOError, PermissionError) as error:
+        if not _try_lock(file, folder, "F_TLOCK", 1) and rank == 0:
+            _log.warning("%s has no file locks, so a second job would not be kept out.", folder)
+    except BaseException:
         file.close()
-        raise in_use(folder) from error
+        raise
     return file
+
+
+def _try_lock(file: BinaryIO, folder: Path, command: str, length: int) -> bool:
+    """Returns False where there are no locks, as on Windows and on many Lustre mounts."""
+    if not hasattr(os, "lockf"):
+        return False
+    try:
+        os.lockf(file.fileno(), getattr(os, command), length)
+    except (BlockingIOError, PermissionError) as error:
+        raise in_use(folder) from error
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+        return False
+    return True
 
 
 def in_use(folder: Path) -> GatherError:

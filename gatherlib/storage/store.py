@@ -13,25 +13,26 @@ from gatherlib.loading.loader import PreparedLoader
 from gatherlib.loading.resume import Resume
 from gatherlib.loading.sources import fingerprint, random_state, samplers
 from gatherlib.passes.record import Pass
+from gatherlib.passes.step import Step
 from gatherlib.payload.codecs import json_rows
 from gatherlib.payload.packing import PackedBatch
 from gatherlib.payload.spec import Layout
 from gatherlib.payload.tree import map_fields
 from gatherlib.storage import batch_files, metadata, scan
-from gatherlib.storage.writer import Writer
+from gatherlib.storage.writer import Writer, cannot_write
 
 # A process cannot lock a file against itself.
 _open_here: weakref.WeakValueDictionary[Path, "FolderStore"] = weakref.WeakValueDictionary()
 
 
 class FolderStore:
-    """Every rank creates one. Its `resume` makes a pass skip what is stored."""
+    """Every rank creates one."""
 
     def __init__(
         self, loader: PreparedLoader[Any], folder: Any, key: str | None, pad_value: Any
     ) -> None:
         group, path = loader.group, Path(folder).expanduser().resolve()
-        self._loader, self._key = loader, key
+        self._loader, self._key, self._token = loader, key, object()
         call = engine.Call("opening a Collector's folder")
         run = engine.share_result(group, call, lambda: self._check_arguments(path, pad_value))[0]
         self._stored_run, files = scan.find_run(group, path, key, _describe(loader))
@@ -61,14 +62,37 @@ class FolderStore:
         # With sharded data each rank has its own random numbers, which are not stored.
         is_resumed = self._stored_run is not None and not loader.sharded
         states = random_state.from_text(self._stored_run.random) if self._stored_run else []
-        self.resume = Resume(states * is_resumed, stored=self._stored.done)
+        self.done = self._stored.done
+        """The fingerprint of each batch that any rank has stored, by its place."""
+        self._resume = Resume(states * is_resumed, stored=self.done, asked_by=(self._token,))
 
-    def attach(self, record: Pass) -> None:
-        """Note which pass is being stored. Raises GatherError if it did not start from `resume`."""
-        if record.resume is not self.resume:
+    def ask_for_the_next_pass(self) -> None:
+        """Make it skip the stored batches, as far as the loader's other folders have them too."""
+        others = self._loader.next_resume
+        self._loader.next_resume = self._resume.together_with(others) if others else self._resume
+
+    def has(self, step: Step) -> bool:
+        """Whether the step's batch is stored. Raises GatherError if the folder is not for it."""
+        self._attach(step.origin)
+        if self.done.get(step.place, step.fingerprint) != step.fingerprint:
             raise GatherError(
-                "A Collector with a folder serves the next loop. Create it just before, and give "
-                "a loader only one."
+                f"{self._metadata.folder} holds results of other batches: batch {step.place} has "
+                "other samples. Use the same loader, or another folder."
+            )
+        return step.place in self.done
+
+    def write_now(self, batches: list[tuple[PackedBatch, int]]) -> None:
+        """Store batches in one file, each with its fingerprint."""
+        try:
+            self._metadata.update()
+            batch_files.write(self._metadata.folder, self._run, batches)
+        except OSError as error:
+            raise cannot_write(self._metadata.folder, error) from error
+
+    def _attach(self, record: Pass) -> None:
+        if self._token not in getattr(record.resume, "asked_by", ()):
+            raise GatherError(
+                "A Collector or Sums with a folder serves the next loop. Create it just before."
             )
         if self._metadata.record is None:
             stored = self._stored_run
@@ -97,7 +121,7 @@ class FolderStore:
     def finish(self, record: Pass, batches: int) -> None:
         """Note that the pass is whole, with so many batches, and let go of the folder."""
         if self._close.alive:
-            self.attach(record)
+            self._attach(record)
             self._metadata.update(batches)
             self._close()
 
@@ -110,6 +134,11 @@ class FolderStore:
             raise ArgumentError(f"`resume` must be a name for what is evaluated, not {key!r}.")
         if path.exists() and not path.is_dir():
             raise ArgumentError(f"`folder` must be a folder, and {path} is a file.")
+        if loader.options.split_last and loader.group.size > 1:
+            raise ArgumentError(
+                "With split_last=True the batches depend on the number of ranks, so they cannot be "
+                "resumed. Leave it out: a Collector and Sums are exact without it."
+            )
         if loader.group.peers:
             raise ArgumentError(
                 "Model-parallel peers would each store the same results. Use a Collector without "
@@ -117,7 +146,9 @@ class FolderStore:
             )
         if (other := _open_here.get(path)) and other._close.alive:
             loop = other._loader.log.latest_loop
-            if other._loader.next_resume is other.resume or not (loop and loop.has_ended):
+            if other._token in getattr(other._loader.next_resume, "asked_by", ()) or not (
+                loop and loop.has_ended
+            ):
                 raise metadata.in_use(path)
             other._close()
         numbers = map_fields(lambda x: x.item() if hasattr(x, "item") else x, pad_value)

@@ -92,7 +92,11 @@ class Writer:
 
     def _raise_error(self) -> None:
         if self._error:
-            raise GatherError(
-                f"Results cannot be written to {self._folder}: {self._error}. What was written is "
-                "kept. Make room, and run again with the same `resume=` to go on from there."
-            ) from self._error
+            raise cannot_write(self._folder, self._error) from self._error
+
+
+def cannot_write(folder: Path, cause: Exception) -> GatherError:
+    return GatherError(
+        f"Results cannot be written to {folder}: {cause}. What was written is kept. Make room, and "
+        "run again with the same `resume=` to go on from there."
+    )

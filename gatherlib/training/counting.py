@@ -79,5 +79,4 @@ def _count(loader: Any, limit: int) -> tuple[int, int]:
     steps = prepared.steps_for(counts)
     if steps is None:
         raise GatherError("With balance=True, the batches of a rank are not known in advance.")
-    real = counts[0] if strategy.shares_data else sum(counts)
-    return steps, ((strategy.steps(counts) or 0) * group.size - real) * strategy.even_steps
+    return steps, strategy.fillers(counts)

@@ -8,9 +8,11 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from gatherlib.errors import ArgumentError, GatherError
+from gatherlib.groups import devices
 from gatherlib.loading.loader import PreparedLoader
 from gatherlib.loading.reader import LoopIterator
 from gatherlib.passes.step import Step
+from gatherlib.payload.rows import split_batch
 
 T = TypeVar("T")
 
@@ -68,7 +70,7 @@ class Window(Generic[T]):
         step = self._current
         if step is None or step.size is None or step.rows is None:
             raise GatherError("`sample_scales` needs a batch of known size: read it in the loop.")
-        is_real = torch.arange(step.size, device=self._loader.group.device) < step.rows
+        is_real = torch.arange(step.size, device=self._device()) < step.rows
         return is_real * self._scale()
 
     @property
@@ -101,6 +103,13 @@ class Window(Generic[T]):
                     wrapper.set_requires_gradient_sync(False)
                     stack.callback(wrapper.set_requires_gradient_sync, True)
             yield
+
+    def _device(self) -> torch.device:
+        """The batch's. One on the CPU is about to be moved, if the script uses an accelerator."""
+        batch = next(batch for step, batch in self._batches if step is self._current)
+        tensors = [x for x in split_batch(batch, None).values() if isinstance(x, torch.Tensor)]
+        known = [x.device for x in tensors if not x.is_cpu]
+        return known[0] if known else devices.in_use() or torch.device("cpu")
 
     def _scale(self) -> float:
         if not self._is_counted:

@@ -21,6 +21,7 @@ from gatherlib.integrations.accelerate.source import AcceleratedSource
 from gatherlib.integrations.accelerate.training import ACTIVITY
 from gatherlib.integrations.accelerate.two_way import OtherLoader, TwoWayLoader
 from gatherlib.integrations.accelerate.unwrapping import placer
+from gatherlib.integrations.patching import replaced
 
 
 @dataclass
@@ -117,11 +118,8 @@ class Accelerator(accelerate.Accelerator):
         return super().pad_across_processes(tensor, dim, *args, **kwargs)
 
     def check_trigger(self) -> Any:
-        self.reduce = super().reduce  # type: ignore[method-assign]
-        try:  # The flag is no total, so a filler does it no harm.
+        with replaced(self, reduce=super().reduce):  # Its flag is no total.
             return super().check_trigger()
-        finally:
-            del self.reduce
 
     @contextmanager
     def split_between_processes(self, inputs: Any, apply_padding: bool = False) -> Iterator[Any]:

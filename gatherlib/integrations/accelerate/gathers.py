@@ -190,11 +190,7 @@ class Gathers:
     def _unsettled(self) -> str | None:
         """Return why a total that is gathered now may include padding, if it may."""
         for loop in self._recent_loops():
-            if (
-                loop.has_padding
-                and not loop.step_was_read
-                and (loop.was_exhausted or loop.steps > 1)
-            ):
+            if loop.has_padding and not loop.steps_read and (loop.was_exhausted or loop.steps > 1):
                 return _MAY_HOLD_A_FILLER
         for ended in ACTIVITY.passes[-1:]:
             is_latest = ended.was_exhausted and ended.stepped_at == ACTIVITY.trained_at

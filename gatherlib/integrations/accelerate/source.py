@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from itertools import count
 from typing import Any
 
-from gatherlib.errors import ArgumentError
 from gatherlib.groups import Group
 from gatherlib.integrations.accelerate.dispatching import Dispatcher
 from gatherlib.loading.loader import source_for
@@ -13,7 +12,6 @@ from gatherlib.loading.sources.base import Loaded, LoadFailure, Reading, Source
 from gatherlib.loading.sources.padding import padded
 from gatherlib.loading.sources.streamed import StreamedSource
 from gatherlib.passes.turns import Batch, Turn
-from gatherlib.payload.rows import select_rows
 
 
 class AcceleratedSource(Source):
@@ -56,6 +54,9 @@ class AcceleratedSource(Source):
         with self._inner.rehearsal() as reading:
             yield reading and self._changed(reading)
 
+    def select(self, batch: Batch, rows: list[int]) -> Batch:
+        return self._inner.select(batch, rows)
+
     def length(self) -> int | None:
         return self._in_pieces(super().length())
 
@@ -83,16 +84,10 @@ class AcceleratedSource(Source):
         return Reading(batches, load, reading.samples_ahead)
 
     def _pieces(self, batches: Iterable[Batch], size: int) -> Iterator[Batch]:
-        places, is_loaded = count(), isinstance(self._inner, StreamedSource)
-        for content, rows, _, fingerprint, *_ in batches:
-            if rows is None:
-                raise ArgumentError("split_batches=True needs batches with one row per sample.")
+        places = count()
+        for batch in batches:
+            rows = batch.rows or 1
             for start in range(0, rows, size):
                 real = list(range(start, min(start + size, rows)))
-                chosen = padded(real, size if self.pads_batches else None)
-                piece = (
-                    select_rows(content, chosen, rows)
-                    if is_loaded
-                    else [content[i] for i in chosen]
-                )
-                yield Batch(piece, len(real), len(chosen), fingerprint, next(places))
+                piece = self.select(batch, padded(real, size if self.pads_batches else None))
+                yield piece._replace(rows=len(real), place=next(places))

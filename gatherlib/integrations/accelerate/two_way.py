@@ -54,7 +54,8 @@ class TwoWayLoader:
     def is_dealt_next(self, trains: bool) -> bool:
         # A new Collector or Mean needs the record of the pass, even in training.
         seen, self._accumulators_seen = self._accumulators_seen, self.prepared.log.accumulators
-        return not trains or self._accumulators_seen > seen
+        is_needed = self._accumulators_seen > seen or self.prepared.log.has_lasting_accumulator
+        return not trains or is_needed
 
     def stock_batches(self) -> Iterator[Any]:
         return iter(self.original)  # type: ignore[no-any-return]

@@ -1,7 +1,7 @@
 """Exact evaluation for transformers' Trainer."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 import transformers
@@ -9,6 +9,7 @@ from transformers.trainer_pt_utils import find_batch_size
 
 import gatherlib
 from gatherlib.integrations.accelerate.habits import as_objects, with_lists_as_fields
+from gatherlib.integrations.patching import replaced
 
 _PAD = -100  # What Trainer pads with
 
@@ -44,7 +45,7 @@ class ExactEvaluation:
                 vars(theirs).update(original=loader, asks_to_dispatch=bool(config.dispatch_batches))
             return theirs
 
-        return _replaced(self.accelerator, prepare_data_loader=prepare_and_keep)
+        return replaced(self.accelerator, prepare_data_loader=prepare_and_keep)
 
     def evaluation_loop(self, dataloader: Any, *arguments: Any, **options: Any) -> Any:
         parallelism = self.accelerator.parallelism_config
@@ -73,8 +74,8 @@ class ExactEvaluation:
 
         # Each batch's loss must be its own mean, not a share of its round's.
         with (
-            _replaced(self.args, average_tokens_across_devices=False),
-            _replaced(self, prediction_step=prediction_step),
+            replaced(self.args, average_tokens_across_devices=False),
+            replaced(self, prediction_step=prediction_step),
         ):
             trainer: Any = super()
             output = trainer.evaluation_loop(current, *arguments, **options)
@@ -115,7 +116,7 @@ class _EvaluationLoader:
         try:
             for batch in self._loader:
                 self.end_of_dataloader = self._loader.step.last
-                with _replaced(self._accelerator, **self._safe_methods()):
+                with replaced(self._accelerator, **self._safe_methods()):
                     yield batch
         finally:
             state._remove_dataloader(self)
@@ -150,15 +151,3 @@ class _EvaluationLoader:
 
 def _gather(tensor: Any) -> Any:
     return gatherlib.gather(with_lists_as_fields(tensor))
-
-
-@contextmanager
-def _replaced(owner: Any, **attributes: Any) -> Iterator[None]:
-    before = {name: value for name, value in vars(owner).items() if name in attributes}
-    vars(owner).update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            del vars(owner)[name]
-        vars(owner).update(before)

@@ -45,7 +45,8 @@ class ArrayBatches:
             def batch(number: int, dealt: Any = dealt, first: int = start // size) -> Batch:
                 own = dealt[number * size : (number + 1) * size]
                 full = max(len(own), self._pad_to or 0)
-                return Batch(own.tolist(), len(own), full, crc32(own), first + number)
+                listed = own.tolist()
+                return Batch(listed, len(own), full, crc32(own), first + number, 0, listed)
 
             is_last = start + size * ranks >= samples
             count, repeats = -(-len(dealt) // size), bool(self._pad_to and len(dealt) % size)
@@ -60,7 +61,9 @@ class ArrayBatches:
         generator = sampler.generator
         if generator is None:
             generator = torch.Generator().manual_seed(draw_seed())
-        order = torch.randperm(samples, generator=generator, dtype=torch.int32)
+        order = torch.randperm(
+            samples, generator=generator, dtype=torch.int32, device=generator.device
+        )
         if sampler.generator is not None:  # It draws a second order, and takes none of it.
-            torch.randperm(samples, generator=generator, dtype=torch.int32)
+            torch.randperm(samples, generator=generator, dtype=torch.int32, device=generator.device)
         return order.numpy(force=True)

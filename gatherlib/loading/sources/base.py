@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, TypeAlias
 
+from gatherlib.errors import ArgumentError
 from gatherlib.groups import Group
 from gatherlib.loading.sources import counting, samplers
 from gatherlib.passes.turns import Batch, Turn
+from gatherlib.payload.rows import common_rows, select_rows
 
 Loaded: TypeAlias = tuple[Turn, Any]
 """A turn, and its batch as the loader gives it, or a `LoadFailure`."""
@@ -45,6 +47,16 @@ class Source(ABC):
     def rehearsal(self) -> AbstractContextManager[Reading | None]:
         """The next pass, if it can be drawn without a trace."""
         return nullcontext()
+
+    def select(self, batch: Batch, rows: list[int]) -> Batch:
+        """Return a batch of those of its samples. Raises ArgumentError if it cannot be cut."""
+        if common_rows(batch.content) != batch.rows:
+            raise ArgumentError(
+                "A batch of this loader cannot be cut, since not all of its fields have one row "
+                "per sample. Leave out split_last=True and split_batches=True."
+            )
+        content = select_rows(batch.content, rows, batch.rows)
+        return batch._replace(content=content, rows=len(rows), size=len(rows))
 
     def state_dict(self) -> Any:
         """Return the loader's own state, as it was after the batches that have been yielded."""

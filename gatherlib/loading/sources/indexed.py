@@ -81,6 +81,11 @@ class IndexedSource(Source):
         with samplers.unsplit(self.splitters), samplers.rehearsal(self.loader) as copy:
             yield self._reading(copy, partial(iter, copy), iter)
 
+    def select(self, batch: Batch, rows: list[int]) -> Batch:
+        indices = batch.content
+        chosen = indices[rows] if hasattr(indices, "dtype") else [indices[row] for row in rows]
+        return batch._replace(content=chosen, indices=chosen, rows=len(rows), size=len(rows))
+
     def _reading(self, sampler: Any, start: Any, load: Any) -> Reading:
         ahead = _AHEAD_WITH_LENGTH if samplers.has_length(sampler) else _AHEAD_WITHOUT_LENGTH
         if ArrayBatches.fits(sampler):
@@ -107,9 +112,9 @@ class IndexedSource(Source):
             index = list(index) if isinstance(index, Iterator) else copy_indices(index)
             if self._collates or _is_batch(index):
                 size = len(index) and max(len(index), self._pad_to or 0)
-                yield Batch(index, len(index), size, fingerprint.of_indices(index), place)
+                yield Batch(index, len(index), size, fingerprint.of_indices(index), place, 0, index)
             else:
-                yield Batch(index, None, None, fingerprint.of_value(index), place)
+                yield Batch(index, None, None, fingerprint.of_value(index), place, 0, [index])
 
     def _load(self, batches: Iterator[Batch], pass_seed: int) -> Callable[[Batch], Any]:
         """Start loading `batches`. Returns a function to call with each of them in turn."""

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from gatherlib.groups import devices
+
 
 class Rng(NamedTuple):
     """A random number generator, with a state that can be sent and compared."""
@@ -28,9 +30,27 @@ def rngs_in(values: Iterable[Any]) -> list[Rng]:
     return [rng for rng in map(_as_rng, found.values()) if rng]
 
 
+def device_rng() -> Rng | None:
+    """Return the generator of this rank's accelerator, if the script has started that."""
+    device = devices.in_use()
+    module: Any = torch.get_device_module(device) if device else None
+    if not hasattr(module, "get_rng_state"):
+        return None
+    return Rng(
+        lambda: bytearray(module.get_rng_state(device).numpy()),
+        lambda state: module.set_rng_state(torch.frombuffer(state, dtype=torch.uint8), device),
+    )
+
+
+def seed_device(seed: int) -> None:
+    """Seed the generator that `device_rng` returns."""
+    torch.get_device_module(devices.own()).manual_seed(seed)
+
+
 def draw_seed(generator: torch.Generator | None = None) -> int:
     """The draw with which DataLoader seeds its workers, and RandomSampler its shuffle."""
-    return int(torch.empty((), dtype=torch.int64).random_(generator=generator))
+    device = generator.device if generator else "cpu"
+    return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
 
 
 def states_of(rngs: list[Rng]) -> list[Any]:
@@ -76,20 +96,30 @@ class SharedRandom:
     So rank 0 sees what one process would, and ranks that were seeded alike stay alike.
     """
 
-    def __init__(self, rngs: list[Rng], states: list[Any]) -> None:
-        self._rngs, self.states = rngs, states
+    def __init__(self, rngs: list[Rng], states: list[Any], device_state: Any = None) -> None:
+        device = device_rng() if device_state else None
+        self._rngs, self._states = (
+            [*rngs, *filter(None, [device])],
+            states + [device_state] * bool(device),
+        )
+        self._on_host = len(rngs)
+
+    @property
+    def states(self) -> list[Any]:
+        """Those on the host. A device's is not saved, since the next run may have none."""
+        return self._states[: self._on_host]
 
     @contextmanager
     def drawing(self) -> Iterator[None]:
         """In this block, the generators give the shared sequence."""
-        states = zip(self._rngs, states_of(self._rngs), self.states, strict=True)
+        states = zip(self._rngs, states_of(self._rngs), self._states, strict=True)
         borrowed = [(rng, own, shared) for rng, own, shared in states if own != shared]
         for rng, _, shared in borrowed:
             rng.set(shared)
         try:
             yield
         finally:
-            self.states = states_of(self._rngs)
+            self._states = states_of(self._rngs)
             for rng, own, _ in borrowed:
                 rng.set(own)
 

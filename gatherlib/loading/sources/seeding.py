@@ -7,7 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_collate, default_convert
+from torch.utils.data import (
+    ConcatDataset,
+    Subset,
+    TensorDataset,
+    default_collate,
+    default_convert,
+    get_worker_info,
+)
+
+from gatherlib.loading.sources import random_state
 
 _PLAIN_DATA = (range, list, tuple, dict, torch.Tensor, np.ndarray, TensorDataset)
 _MASK = (1 << 64) - 1
@@ -46,10 +55,16 @@ def seeded(seed: int) -> Iterator[None]:
     """Draw from `seed` in the block, and from where they were after it."""
     of_torch, of_random = torch.default_generator.get_state(), random.getstate()
     of_numpy: Any = np.random.get_state(legacy=False)
+    device = None if get_worker_info() else random_state.device_rng()
+    of_device = device and device.get()
     try:
         seed_globals(seed)
+        if device:
+            random_state.seed_device(seed)
         yield
     finally:
+        if device:
+            device.set(of_device)
         torch.default_generator.set_state(of_torch)
         random.setstate(of_random)
         if of_numpy["bit_generator"] == "MT19937":  # NumPy reads a list three times as fast.

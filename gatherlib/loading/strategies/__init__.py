@@ -1,1 +1,4 @@
-"""The ways of dealing, one class each: `round_robin`, `balanced` and `sharded`. See `base`."""
+"""The ways of dealing, a class each. `base` says what they must do.
+
+They are `round_robin`, its variant `split_last`, `balanced` and `sharded`.
+"""

@@ -35,6 +35,11 @@ class Strategy(ABC):
     def steps(self, batches: list[int]) -> int | None:
         """Return this rank's steps, if they are known, given the batches in each rank's source."""
 
+    def fillers(self, batches: list[int]) -> int:
+        """Return the fillers of a pass over all ranks, given the same as `steps`."""
+        real = batches[0] if self.shares_data else sum(batches)
+        return ((self.steps(batches) or 0) * self.group.size - real) * self.even_steps
+
     def lengths(self, stored: int) -> list[int] | None:
         """Return the argument for `steps`, if it is known without communication."""
         length = self.source.length()

@@ -1,18 +1,28 @@
 """The default: the ranks take turns at the batches that one process would see."""
 
+from collections.abc import Iterable
+
 from gatherlib.loading.resume import Resume
 from gatherlib.loading.sources.base import Reading
 from gatherlib.loading.strategies.base import Dealt, Draw, Strategy
-from gatherlib.passes.turns import deal, steps_for
+from gatherlib.passes.turns import Batch, deal, steps_for
 
 
 class RoundRobin(Strategy):
     def deal(self, name: str, reading: Reading, resume: Resume, draw: Draw) -> Dealt:
         rank, size = self.group.rank, self.group.size
-        turns = deal(resume.without_stored(reading.batches), rank, size, self.even_steps)
+        turns = deal(
+            resume.without_stored(self.batches_to_deal(reading.batches)),
+            rank,
+            size,
+            self.even_steps,
+        )
         turns, last = draw(resume.after_steps(turns))
         is_full = size == 1 or (last is not None and not (last.batches_dealt or 0) % size)
         return Dealt(reading.load(turns), self.even_steps or is_full, last)
+
+    def batches_to_deal(self, batches: Iterable[Batch]) -> Iterable[Batch]:
+        return batches
 
     def steps(self, batches: list[int]) -> int:
         # Where the length depends on random numbers, a pass follows rank 0's.

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from gatherlib.errors import GatherError
-from gatherlib.groups import Buffer
+from gatherlib.groups import Buffer, devices
 from gatherlib.payload.codecs import dense, irregular
 
 _OWN_BUFFER_BYTES = 16 << 10
@@ -84,8 +84,8 @@ class _Pickler(pickle.Pickler):
 
 
 def _tensor(memory: Buffer, dtype: str, shape: tuple[int, ...], device: str) -> Tensor:
-    # A device type without an index means this rank's own device.
-    return dense.as_tensor(memory, dtype, shape).to(device)
+    tensor = dense.as_tensor(memory, dtype, shape)
+    return tensor.to(devices.own()) if device != "cpu" and device == devices.kind() else tensor
 
 
 def _as_subclass(base: Tensor, cls: type[Tensor], attributes: dict[str, Any]) -> Tensor:

@@ -1,0 +1,9 @@
+"""Lightning's Trainer, with exact validation, test and predict.
+
+`trainer` has the class. It wraps each evaluation `loader`, and hooks into Lightning's loops for
+`evaluating` and `predicting`. `logs` keeps what `self.log` is given.
+"""
+
+from gatherlib.integrations.lightning.trainer import Trainer
+
+__all__ = ["Trainer"]

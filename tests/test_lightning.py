@@ -1,0 +1,162 @@
+"""An unchanged LightningModule gives on several devices what it gives on one."""
+
+import os
+import sys
+
+import lightning
+import pytest
+import torch
+import torchmetrics
+from lightning.pytorch.callbacks import BasePredictionWriter
+from torch.utils.data import DataLoader
+
+import gatherlib
+from gatherlib.integrations.lightning import Trainer
+
+from ranks import free_port, refused, run, run_on_ranks
+from samples import Stream, plain
+
+pytestmark = pytest.mark.slow
+QUIET = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
+
+
+class Module(lightning.LightningModule):
+    logs_on_one_rank = True
+
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(()))
+        self.mean, self.ids = torchmetrics.MeanMetric(), torchmetrics.CatMetric()
+        self.history = []
+
+    def training_step(self, batch):
+        self.log("trained", batch.float().sum(), on_epoch=True, reduce_fx="sum", sync_dist=True)
+        return self.weight * batch.sum()
+
+    def validation_step(self, batch, batch_idx, dataloader_idx=0):
+        self.log("loss", batch.float().mean())
+        self.log("count", float(len(batch)), reduce_fx="sum", sync_dist=True)
+        self.log("latest", float(batch_idx), reduce_fx=torch.max, on_step=True, on_epoch=True)
+        if 5 in batch and self.logs_on_one_rank:
+            self.log("five", batch.float().mean(), batch_size=1)
+        self.log("mean", self.mean, add_dataloader_idx=False) if not dataloader_idx else None
+        self.mean(batch), self.ids.update(batch)
+
+    def on_validation_epoch_end(self):
+        logged = {k: round(v.item(), 4) for k, v in self.trainer.callback_metrics.items()}
+        logged = {k: v for k, v in logged.items() if not k.startswith("trained")}
+        self.history.append((self.ids.compute().tolist(), logged))
+        self.ids.reset()
+
+    test_step, on_test_epoch_end = validation_step, on_validation_epoch_end
+
+    def predict_step(self, batch, batch_idx, dataloader_idx=0):
+        return {"twice": batch * 2, "at": batch_idx}
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=1)
+
+
+class Data(lightning.LightningDataModule):
+    def __init__(self, loaders):
+        super().__init__()
+        self.val_dataloader = self.test_dataloader = self.predict_dataloader = loaders
+
+    def train_dataloader(self):
+        return DataLoader(range(6), batch_size=3)
+
+
+class Writer(BasePredictionWriter):
+    def __init__(self):
+        super().__init__("batch_and_epoch")
+        self.batches, self.epochs = [], []
+
+    def write_on_batch_end(self, trainer, module, prediction, indices, batch, place, loader):
+        # For a second loader that is a stream, Lightning itself repeats the first one's indices.
+        self.batches.append((batch.tolist(), place, [] if loader else indices))
+
+    def write_on_epoch_end(self, trainer, module, predictions, indices):
+        self.epochs.append(plain([predictions, indices]))
+
+
+def on_devices(ranks, job):
+    def body():
+        if ranks > 1:
+            os.environ.update(TORCHELASTIC_RUN_ID="test", GROUP_RANK="0")  # As under torchrun
+        return job(lambda cls, **options: cls(accelerator="cpu", devices=ranks, **QUIET, **options))
+
+    return run_on_ranks(ranks, body)
+
+
+LOADERS = {
+    "37 samples": lambda: DataLoader(range(37), batch_size=4),
+    "batch size 1": lambda: DataLoader(range(7)),
+    "one batch": lambda: DataLoader(range(4, 7), batch_size=4),
+    "a stream": lambda: DataLoader(Stream(range(37)), batch_size=4),
+    "several": lambda: [
+        DataLoader(range(9), batch_size=2),
+        DataLoader(Stream(range(3, 10)), batch_size=3),
+    ],
+}
+
+
+@pytest.mark.parametrize(
+    "name, limit", [*((name, None) for name in LOADERS), ("37 samples", 0.5), ("several", 2)]
+)
+def test_validation_test_and_predict(name, limit):
+    def job(make, cls):
+        module, data, writer = Module(), Data(LOADERS[name]), Writer()
+        limits = {f"limit_{stage}_batches": limit for stage in ("val", "test", "predict")}
+        trainer = make(cls, max_epochs=2, callbacks=[writer], enable_model_summary=False, **limits)
+        trainer.fit(module, data)
+        results = trainer.test(module, data, verbose=False)
+        results = [{key: round(value, 4) for key, value in x.items()} for x in results]
+        predictions = plain(trainer.predict(module, data))
+        return module.history, results, predictions, writer.epochs, writer.batches
+
+    want = on_devices(1, lambda make: job(make, lightning.Trainer))[0]
+    got = on_devices(3, lambda make: job(make, Trainer))
+    assert len(want[0]) == 4, "the sanity check, two epochs and the test"
+    for part, wanted in zip(got[0][:4], want[:4], strict=True):
+        assert part == wanted
+    assert got[1][:3] == got[2][:3] == want[:3] and got[1][3] == []
+    assert sorted(batch for own in got.values() for batch in own[4]) == sorted(want[4])
+
+
+def test_training_stays_lightnings():
+    def job(make, cls):
+        module, trainer = Module(), make(cls, max_epochs=2, enable_model_summary=False)
+        module.logs_on_one_rank = False
+        torch.manual_seed(0)
+        trainer.fit(
+            module,
+            DataLoader(range(7), batch_size=2, shuffle=True),
+            DataLoader(range(8), batch_size=2),
+        )
+        return module.weight.item(), trainer.callback_metrics["trained_epoch"].item()
+
+    results = [
+        on_devices(2, lambda make, c=cls: job(make, c)) for cls in (lightning.Trainer, Trainer)
+    ]
+    assert results[0] == results[1]
+
+
+def test_a_prepared_stream_in_the_stock_trainer_is_refused_rather_than_cut():
+    class Checking(Module):
+        def test_dataloader(self):
+            self.loader = gatherlib.prepare(DataLoader(Stream(range(37)), batch_size=8))
+            return self.loader
+
+        def test_step(self, batch):
+            self.history += [] if self.loader.step.filler else batch.tolist()
+
+    def job(make):
+        with refused("read one batch ahead.*Lightning `Trainer`"):
+            make(lightning.Trainer).test(Checking(), verbose=False)
+
+    on_devices(2, job)
+
+
+def test_under_lightnings_own_launcher():
+    output = run(sys.executable, "examples/with_lightning.py", MASTER_PORT=free_port())
+    assert "on 2 ranks, equal to one process" in output

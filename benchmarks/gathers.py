@@ -65,12 +65,12 @@ def five_tensors(job):
     return make
 
 
-@case("Per step: five small tensors", gloo2=4, gloo4=7, nccl2=4, alone=1)
+@case("Per step: five small tensors", "gloo2", "gloo4", "nccl2", "alone")
 def small(job):
     return per_step(job, 600 // job.size, five_tensors(job), floor_bytes=BATCH * 68)
 
 
-@case("Per step: two ragged id tensors and strings", gloo2=5, gloo4=9, nccl2=5)
+@case("Per step: two ragged id tensors and strings", "gloo2", "gloo4", "nccl2")
 def ragged(job):
     def make(place):
         ids = [torch.full((BATCH, 20 + place * k % 41), place, device=job.device) for k in (7, 11)]
@@ -94,17 +94,17 @@ def logits(job, steps, rows):
     return per_step(job, steps, make, floor_bytes=rows * 68 * 32_128 * 4)
 
 
-@case("Per step: 35 MB of logits", gloo2=2.5, nccl2=2.5)
+@case("Per step: 35 MB of logits", "gloo2", "nccl2")
 def large(job):
     return logits(job, 4, 4)
 
 
-@case("Per step: 350 MB of logits", rounds=3, gloo2=1)
+@case("Per step: 350 MB of logits", "gloo2", rounds=3)
 def ten_times_larger(job):
     return logits(job, 1, 40)
 
 
-@case("Per step: one small tensor", rounds=15, gloo2=1, gloo4=2, mpi2=5, nccl2=1)
+@case("Per step: one small tensor", "gloo2", "gloo4", "mpi2", "nccl2", rounds=15)
 def single(job):
     def make(place):
         return torch.arange(BATCH, device=job.device) + place
@@ -112,28 +112,28 @@ def single(job):
     return per_step(job, 1000 // job.size, make, floor_bytes=BATCH * 8)
 
 
-@case("Per step: five small tensors, through the drop-in", gloo2=1)
+@case("Per step: five small tensors, through the drop-in", "gloo2")
 def drop_in(job):
     return per_step(job, 300, five_tensors(job), ours=Accelerator)
 
 
-@case("Per step: one small tensor, through the drop-in", rounds=15, gloo2=1)
+@case("Per step: one small tensor, through the drop-in", "gloo2", rounds=15)
 def drop_in_single(job):
     return per_step(job, 500, lambda place: torch.arange(BATCH) + place, ours=Accelerator)
 
 
-@case("Per step: 200 fields", gloo2=1)
+@case("Per step: 200 fields", "gloo2")
 def wide(job):
     return per_step(job, 15, lambda place: {k: torch.arange(BATCH) + place for k in range(200)})
 
 
-@case("Per step: one tensor that jumps between 256 B and 2 MB", gloo2=1)
+@case("Per step: one tensor that jumps between 256 B and 2 MB", "gloo2")
 def jumping(job):
     sizes = [32, 32, 25_000, 32, 2000, 32, 32, 250_000, 32, 300]
     return per_step(job, 200, lambda place: torch.arange(sizes[place // job.size % 10]) + place)
 
 
-@case("Per step: 100,000 small records", rounds=5, gloo2=1)
+@case("Per step: 100,000 small records", "gloo2", rounds=5)
 def records(job):
     def make(place):
         return [{"id": i, "score": i / 3, "label": f"c{i % 9}"} for i in range(100_000)]
@@ -177,7 +177,7 @@ def at_the_end(data):
     return run
 
 
-@case("300 small steps through Collector", gloo2=20, nccl2=20)
+@case("300 small steps through Collector", "gloo2", "nccl2")
 def collector_small(job):
     data = [five_tensors(job)(step * job.size + job.rank) for step in range(300)]
     accelerator = accelerate.Accelerator(cpu=job.is_cpu)
@@ -196,7 +196,7 @@ def collector_small(job):
     }
 
 
-@case("60 MB a rank through Collector", gloo2=3, nccl2=3)
+@case("60 MB a rank through Collector", "gloo2", "nccl2")
 def collector_large(job):
     data = [
         {"x": torch.full((BATCH, 4700), float(step * job.size + job.rank), device=job.device)}
@@ -220,17 +220,17 @@ class Listed(Metric):
         return self.scores, self.labels
 
 
-@case("A ragged list state of the same rows", rounds=15, gloo2=2, nccl2=2)
+@case("1,000 small batches as a list state", "gloo2", "nccl2", rounds=15)
 def list_state(job):
     def make(place):
         labels = torch.full((20 + place * 7 % 25,), place, device=job.device)
         return labels[:, None] * torch.ones(10, device=job.device), labels
 
-    data = [make(step * job.size + job.rank) for step in range(300)]
+    data = [make(step * job.size + job.rank) for step in range(1000)]
 
     def theirs(clock):
         metric = Listed().to(job.device)
-        for step, _ in enumerate(batches(job, 300 // job.size)):
+        for step, _ in enumerate(batches(job, 1000 // job.size)):
             clock.call(metric.update, *data[step])
         scores, labels = clock.call(metric.compute)
         order = labels.argsort(stable=True)  # It goes rank by rank. Sorting that is not timed.
@@ -240,27 +240,6 @@ def list_state(job):
         """A copy of each tensor, which keeps it safe from later changes, and one collective."""
         for scores, labels in data:
             clock.call(lambda a, b: (a.clone(), b.clone()), scores, labels)
-        floor(job, 1, 300 * 32 * 48)(clock)
+        floor(job, 1, 1000 * 32 * 48)(clock)
 
     return {"gatherlib": collecting(job, data), "torchmetrics": theirs, FLOOR: bare}
-
-
-@case("Mean over 1,000 steps", gloo2=1)
-def mean(job):
-    from torchmetrics import MeanMetric
-
-    loader, loss = gatherlib.prepare(batches(job, 1000)), torch.tensor(0.5, device=job.device)
-
-    def contender(make, add, value):
-        def run(clock):
-            average = make()
-            for _ in loader:
-                clock.call(add, average, value, BATCH)
-            return float(clock.call(average.compute))
-
-        return run
-
-    return {
-        "gatherlib": contender(lambda: gatherlib.Mean(loader), gatherlib.Mean.add, loss * BATCH),
-        "torchmetrics": contender(lambda: MeanMetric("disable"), MeanMetric.update, loss),
-    }

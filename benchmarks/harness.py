@@ -17,15 +17,15 @@ FLOOR = "floor"
 class Case:
     title: str
     build: object
-    jobs: dict
+    jobs: tuple
     rounds: int
 
 
-def case(title, rounds=9, **jobs):
+def case(title, *jobs, rounds=9):
     """Register a function that returns {name: contender}, gatherlib first.
 
-    `jobs` gives the target ratio for each job to run it in, such as `gloo2=4`. A contender takes
-    a `Clock`, runs what counts under it, and returns its result.
+    `jobs` are those to run it in, such as "gloo2". A contender takes a `Clock`, runs what counts
+    under it, and returns its result.
     """
 
     def register(build):

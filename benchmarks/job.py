@@ -12,6 +12,8 @@ import gatherlib
 
 import gathers  # noqa: F401
 import loops  # noqa: F401
+import mapping  # noqa: F401
+import metrics  # noqa: F401
 import planning  # noqa: F401
 from harness import CASES, measure
 
@@ -32,7 +34,7 @@ for key, case in CASES.items():
         if world.rank == 0:
             print(f"{name}: {case.title}", file=sys.stderr)
         times = measure(case.build(job), case.rounds, device)
-        rows.append({"work": case.title, "job": name, "target": case.jobs[name], "times": times})
+        rows.append({"work": case.title, "job": name, "case": key, "times": times})
 if world.rank == 0:
     Path(output).write_text(json.dumps(rows))
 gatherlib.gather(None)  # A script is sure to exit cleanly after a gather.

@@ -3,15 +3,23 @@
 import random
 import tempfile
 import time
+from itertools import islice
 
 import accelerate
 import torch
 import transformers
 from accelerate.data_loader import BatchSamplerShard
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    IterableDataset,
+    RandomSampler,
+    default_collate,
+)
 
 import gatherlib
 from gatherlib.integrations.transformers import Trainer
+from gatherlib.loading.sources import fingerprint
 from gatherlib.loading.sources.indexed import IndexedSource
 from gatherlib.passes.turns import deal
 
@@ -26,28 +34,76 @@ class Stream(IterableDataset):
         return iter(self.rows)
 
 
-def iterating(job, original):
+def iterating(job, original, read=lambda loader: sum(1 for _ in loader)):
     def contender(loader):
-        return lambda clock: clock.call(lambda: sum(1 for _ in loader))
+        return lambda clock: clock.call(read, loader)
 
+    config = accelerate.DataLoaderConfiguration(dispatch_batches=False)
+    accelerator = accelerate.Accelerator(cpu=job.is_cpu, dataloader_config=config)
     return {
         "gatherlib": contender(gatherlib.prepare(original)),
-        "Accelerate": contender(accelerate.Accelerator(cpu=job.is_cpu).prepare(original)),
+        "Accelerate": contender(accelerator.prepare(original)),
     }
 
 
-@case("Iterating the prepared loader", rounds=15, gloo2=1, alone=1)
+def first_batch(loader):
+    return len(next(iter(loader)))
+
+
+@case("Iterating the prepared loader", "gloo2", "alone", rounds=15)
 def iterate(job):
     return iterating(job, DataLoader(torch.arange(512_000.0).view(-1, 8), 32, shuffle=True))
 
 
-@case("Iterating a stream", gloo2=1)
+@case("Iterating a stream of tensors", "gloo2")
 def stream(job):
     rows = [{"ids": torch.arange(128) + i, "label": i % 2} for i in range(19_200)]
     return iterating(job, DataLoader(Stream(rows), 32))
 
 
-@case("One rank's indices: 10 million shuffled samples, 512 ranks", rounds=3, alone=4)
+@case("Iterating a stream of small dicts", "gloo2")
+def dict_stream(job):
+    def rows():
+        return ({"id": i, "score": i / 3, "text": f"row {i}"} for i in range(40_000))
+
+    stream = type("Generated", (IterableDataset,), {"__iter__": lambda _: rows()})()
+    contenders = iterating(job, DataLoader(stream, 40))
+    return contenders | {FLOOR: lambda clock: clock.call(read_and_compare, stream, job.size)}
+
+
+def read_and_compare(stream, ranks):
+    """Every sample is read and checksummed, and one rank's share is collated."""
+    samples = iter(stream)
+    for place, batch in enumerate(iter(lambda: list(islice(samples, 40)), [])):
+        fingerprint.of_samples(batch)
+        if place % ranks == 0:
+            default_collate(batch)
+
+
+@case("The first batch of 600,000", "gloo2", rounds=15)
+def long_pass(job):
+    return iterating(job, DataLoader(range(600_000)), first_batch)
+
+
+class Slow:
+    def __len__(self):
+        return 1000
+
+    def __iter__(self):
+        return (time.sleep(0.005) or [index] for index in range(1000))
+
+
+@case("The first batch from a sampler that takes 5 ms for each", "gloo2")
+def slow_sampler(job):
+    original = DataLoader(range(1000), batch_sampler=Slow())
+    loader = gatherlib.prepare(original)
+    return {
+        "gatherlib": lambda clock: clock.call(first_batch, loader),
+        "The plain loader": lambda clock: clock.call(first_batch, original),
+    }
+
+
+@case("One rank's indices: 10 million shuffled samples, 512 ranks", "alone", rounds=3)
 def indices(job):
     samples = range(10_000_000)
     sampler = BatchSampler(RandomSampler(samples), 32, drop_last=True)
@@ -73,7 +129,7 @@ def indices(job):
     }
 
 
-@case("Training with accumulation, 4 batches a step, tiny model", gloo2=1)
+@case("Training with accumulation, 4 batches a step, tiny model", "gloo2")
 def accumulation(job):
     original = DataLoader(torch.ones(12_800, 8), 16)
     accelerator = accelerate.Accelerator(cpu=job.is_cpu, gradient_accumulation_steps=4)
@@ -104,7 +160,7 @@ def accumulation(job):
     }
 
 
-@case("Trainer.predict, tiny model", gloo2=1)
+@case("Trainer.predict, tiny model", "gloo2")
 def trainer(job):
     torch.manual_seed(0)
     shape = {"dim": 16, "hidden_dim": 16, "n_layers": 1, "n_heads": 1, "vocab_size": 99}
@@ -152,12 +208,12 @@ def sleeping(job, **options):
     return contenders | {FLOOR: lambda clock: clock.call(time.sleep, sum(seconds) / job.size)}
 
 
-@case("Uneven batch times (simulated: sleeps, lognormal, sigma 0.8)", rounds=5, gloo8=2)
+@case("Uneven batch times (simulated: sleeps, lognormal, sigma 0.8)", "gloo8", rounds=5)
 def uneven(job):
     return sleeping(job)
 
 
-@case("The same with balance=True (simulated)", rounds=5, gloo8=2.3)
+@case("The same with balance=True (simulated)", "gloo8", rounds=5)
 def balanced(job):
     return sleeping(job, balance=True)
 
@@ -176,7 +232,7 @@ def pretrained(job, cls, name):
     return model, lambda texts: tokenizer(texts, padding=True, return_tensors="pt").to(job.device)
 
 
-@case("End to end: DistilBERT on 384 sentences", rounds=5, gloo2=None, nccl2=None)
+@case("End to end: DistilBERT on 384 sentences", "gloo2", "nccl2", rounds=5)
 def classifier(job):
     name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     model, encode = pretrained(job, transformers.AutoModelForSequenceClassification, name)
@@ -184,7 +240,7 @@ def classifier(job):
     return evaluating(job, loader, lambda texts: model(**encode(texts)).logits.argmax(1))
 
 
-@case("End to end: T5 generation, one rank 3 times slower, balance=True", rounds=3, gloo2=None)
+@case("End to end: T5 generation, one rank 3 times slower, balance=True", "gloo2", rounds=3)
 def generation(job):
     model, encode = pretrained(job, transformers.AutoModelForSeq2SeqLM, "google-t5/t5-small")
 

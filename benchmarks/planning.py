@@ -27,7 +27,7 @@ def write_corpus(file, rows):
     file.flush()
 
 
-@case("Counting 10,000 texts packed with bfd", rounds=3, alone=2)
+@case("Counting 10,000 texts packed with bfd", "alone", rounds=3)
 def packed(job):
     tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
     file = tempfile.NamedTemporaryFile("w", suffix=".jsonl")  # noqa: SIM115

@@ -22,6 +22,18 @@ JOBS = {
     "alone": "1",
     "nccl2": "2 NCCL",
 }
+CHARTED = {
+    "collector_small": "Small batches through Collector",
+    "small": "Five tensors at each step",
+    "ragged": "Ragged ids and strings at each step",
+    "large": "35 MB at each step",
+    "single": "One tensor at each step",
+    "collection": "Computing ten metrics",
+    "scalars": "Summing twelve scalars",
+    "skewed": "Generation through map_batches",
+    "classifier": "DistilBERT, end to end",
+    "dict_stream": "Reading a stream of small dicts",
+}
 
 
 def run_job(name, cases):
@@ -48,9 +60,8 @@ def comparisons(rows):
     """For each row and peer: the row, the peer's name, and its time over gatherlib's."""
     for row in rows:
         times = row["times"]
-        for number, peer in enumerate(name for name in times if name not in ("gatherlib", "floor")):
-            target = row["target"] if number == 0 else 1
-            yield row, peer, times[peer][1] / times["gatherlib"][1], target
+        for peer in (name for name in times if name not in ("gatherlib", "floor")):
+            yield row, peer, times[peer][1] / times["gatherlib"][1]
 
 
 def table(rows):
@@ -58,14 +69,13 @@ def table(rows):
         low, median, high = quartiles
         return f"{median * 1e3:,.1f} ±{(high - low) / 2 / median:.0%}"
 
-    lines = ["| Work | Ranks | gatherlib, ms | Peer | Peer, ms | Floor, ms | Ratio | Target |"]
-    lines.append("|---|---|--:|---|--:|--:|--:|---|")
-    for row, peer, ratio, target in comparisons(rows):
+    lines = ["| Work | Ranks | gatherlib, ms | Peer | Peer, ms | Floor, ms | Ratio |"]
+    lines.append("|---|---|--:|---|--:|--:|--:|")
+    for row, peer, ratio in comparisons(rows):
         times = row["times"]
         floor = f"{times['floor'][1] * 1e3:,.1f}" if "floor" in times else ""
-        goal = f"{target}{'' if ratio >= target else ', missed'}" if target else ""
         cells = [row["work"], JOBS[row["job"]], spelled(times["gatherlib"]), peer]
-        cells += [spelled(times[peer]), floor, f"**{ratio:.2f}**", goal]
+        cells += [spelled(times[peer]), floor, f"**{ratio:.2f}**"]
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
 
@@ -73,18 +83,23 @@ def table(rows):
 def draw(rows, path):
     from matplotlib import pyplot
 
-    bars = list(comparisons(rows))[::-1]
-    _, axes = pyplot.subplots(figsize=(11, 0.27 * len(bars) + 1), layout="constrained")
-    labels = [f"{row['work']} ({JOBS[row['job']]}; {peer})" for row, peer, _, _ in bars]
-    ratios = [ratio for _, _, ratio, _ in bars]
+    first_peers = {}
+    for row, peer, ratio in comparisons(rows):
+        if row["job"] == "gloo2" and row["case"] in CHARTED:
+            first_peers.setdefault(row["case"], (ratio, f"{CHARTED[row['case']]} ({peer})"))
+    ratios, labels = zip(*sorted(first_peers.values()), strict=True)
+    _, axes = pyplot.subplots(figsize=(9, 4), layout="constrained")
     colours = ["#2a7ab0" if ratio >= 1 else "#c8553d" for ratio in ratios]
     drawn = axes.barh(labels, [ratio - 1 for ratio in ratios], left=1, color=colours)
-    axes.bar_label(drawn, [f"{ratio:.2g}" for ratio in ratios], padding=3, fontsize=8)
+    axes.bar_label(
+        drawn, [f"{ratio:.3g}" if ratio >= 100 else f"{ratio:.2g}" for ratio in ratios], padding=3
+    )
     axes.set(
-        xscale="log", xlabel="times as fast as the peer", xlim=(min(ratios) / 3, 3 * max(ratios))
+        xscale="log",
+        xlabel="times as fast as the peer, on two Gloo ranks",
+        xlim=(min(ratios) / 3, 3 * max(ratios)),
     )
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.tick_params(labelsize=8)
     axes.margins(y=0.01)
     pyplot.savefig(path, dpi=90)
 

@@ -1,6 +1,6 @@
 """Exact distributed evaluation: any number of ranks gives what one process gives.
 
-`gathering`, `collector`, `sums`, `mean`, `mapping` and `training` hold the public calls. Below,
+`gathering`, `collecting`, `sums`, `mean`, `mapping` and `training` hold the public calls. Below,
 `loading` deals the batches, `attribution` says which batch data is of, and `exchange` moves it.
 """
 
@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from gatherlib.collector import Collector as Collector
+    from gatherlib.collecting import Collector as Collector
     from gatherlib.errors import ArgumentError as ArgumentError
     from gatherlib.errors import GatherError as GatherError
     from gatherlib.errors import RankLostError as RankLostError
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from gatherlib.groups import init as init
     from gatherlib.loading.loader import PreparedLoader as PreparedLoader
     from gatherlib.loading.prepare import prepare as prepare
+    from gatherlib.mapping import map_batches as map_batches
     from gatherlib.mean import Mean as Mean
     from gatherlib.passes.step import Step as Step
     from gatherlib.payload.rows import Rows as Rows
@@ -30,12 +31,13 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that the command line starts without torch.
 _NAMES = {
-    "collector": ["Collector"],
+    "collecting": ["Collector"],
     "errors": ["ArgumentError", "GatherError", "RankLostError", "RankMismatchError"],
     "gathering": ["gather", "gather_for_metrics"],
     "groups": ["Group", "init"],
     "loading.loader": ["PreparedLoader"],
     "loading.prepare": ["prepare"],
+    "mapping": ["map_batches"],
     "mean": ["Mean"],
     "passes.step": ["Step"],
     "payload.rows": ["Rows"],

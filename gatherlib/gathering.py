@@ -14,11 +14,12 @@ from gatherlib.loading.loader import PreparedLoader, checked_loader
 from gatherlib.passes.step import Step
 from gatherlib.payload.codecs import dense
 from gatherlib.payload.packing import RankPayload, pack, template_of
+from gatherlib.payload.padding import NO_PADDING, Padding, padding_of
 from gatherlib.payload.rows import split
 from gatherlib.payload.summary import Summary
 from gatherlib.payload.tree import unflatten
 
-_Options = tuple[int | None, Any, float | None]
+_Options = tuple[int | None, Padding, float | None]
 
 
 def gather_for_metrics(
@@ -28,6 +29,7 @@ def gather_for_metrics(
     step: Step | None = None,
     dst: int | None = None,
     pad_value: Any = None,
+    pad_side: Any = "right",
     timeout: float | None = None,
 ) -> Any:
     """Return this step's data from every rank, without padding, in the order of one process.
@@ -41,6 +43,7 @@ def gather_for_metrics(
         step: The `loader.step` of the data's batch, if that may not be the latest batch.
         dst: The one rank of the group that gets the result. The others get None.
         pad_value: Pads dimensions after the first to a common size. One value, or one per key.
+        pad_side: "right" or "left": where that padding goes. One side, or one per key.
         timeout: Seconds to wait for the other ranks. By default, the group's own limit.
 
     Raises:
@@ -53,14 +56,14 @@ def gather_for_metrics(
     {'x': tensor([0, 1]), 'sum': tensor([1])}
     {'x': tensor([2]), 'sum': tensor([2])}
     """
-    options = (dst, pad_value, timeout)
+    options = (dst, padding_of(pad_value, pad_side), timeout)
     log = None if loader is None else checked_loader(loader).log
     if step is not None:
         LOOPS.note_used(rule.named_step(step, log).origin)
         return _gather_step(data, step, None, options)
     loop = rule.latest_loop(log) if log else _find_loop(data, timeout)
     if loop.has_ended or loop.step is None:
-        return gather_whole_pass(data, loop, *options)
+        return gather_whole_pass(data, loop, dst, pad_value, pad_side, timeout)
     result = _gather_step(data, loop.step, loop, options)
     loop.note_gather(was_inferred=log is None)
     return result
@@ -72,6 +75,7 @@ def gather(
     group: GroupLike = None,
     dst: int | None = None,
     pad_value: Any = None,
+    pad_side: Any = "right",
     timeout: float | None = None,
 ) -> Any:
     """Return every rank's data, rank by rank. It keeps every row: no loader is involved.
@@ -89,7 +93,8 @@ def gather(
             [pack(tree, members.rank, None, members.direct_device)], template_of(tree)
         )
 
-    return engine.run(members, Call("gather", 0, dst, pad_value, timeout), make_payload)
+    call = Call("gather", 0, dst, padding_of(pad_value, pad_side), timeout)
+    return engine.run(members, call, make_payload)
 
 
 def _find_loop(data: Any, timeout: float | None) -> Loop:
@@ -115,7 +120,7 @@ def _gather_step(data: Any, step: Step, loop: Loop | None, options: _Options) ->
         record.check_nothing_skipped()
     if record.group.size == 1 and not (record.even_batches or record.group.peers):
         loop = None  # Nothing is dropped or reordered, so it does not matter whose data it is.
-        has_options = not (options[0] is options[1] is options[2] is None)
+        has_options = not (options[0] is options[2] is None and options[1] is NO_PADDING)
         if not has_options and (copy := dense.copy_of(split(data, step.size, step.collated))):
             return unflatten(copy)
     fields: list[Field] = []
@@ -138,6 +143,7 @@ def gather_whole_pass(
     loop: Loop,
     dst: int | None = None,
     pad_value: Any = None,
+    pad_side: Any = "right",
     timeout: float | None = None,
 ) -> Any:
     """`gather_for_metrics`, for data that is known to be of a loop that has ended."""
@@ -150,7 +156,7 @@ def gather_whole_pass(
     if not record.is_complete:
         where += f", which took {loop.steps} steps"
     record.run_deferred_checks()
-    call = Call(where, record.fingerprint, dst, pad_value, timeout)
+    call = Call(where, record.fingerprint, dst, padding_of(pad_value, pad_side), timeout)
     result = _run(record.group, call, make_payload, data, data)
     loop.note_gather(was_inferred=False)
     return result

@@ -2,9 +2,14 @@
 
 import re
 import shutil
+import subprocess
 import sys
+import time
 
+import psutil
 import pytest
+
+import gatherlib
 
 from ranks import ROOT, run, torchrun
 
@@ -17,9 +22,27 @@ def test_the_main_job():
     assert "29/29" in output
 
 
-@pytest.mark.parametrize("example", sorted(path.stem for path in ROOT.glob("examples/*.py")))
+@pytest.mark.parametrize(
+    "example", sorted({x.stem for x in ROOT.glob("examples/*.py")} - {"answers"})
+)
 def test_the_examples(example):
     assert "on 2 ranks, equal to one process" in run(*torchrun(2), f"examples/{example}.py")
+
+
+def test_sampled_answers_survive_a_kill_and_another_number_of_ranks(tmp_path):
+    whole, broken, script = tmp_path / "whole", tmp_path / "broken", "examples/answers.py"
+    run(sys.executable, script, whole)
+    with subprocess.Popen([*torchrun(2), script, broken], cwd=ROOT) as launcher:
+        while not list(broken.glob("*.arrow")):
+            assert launcher.poll() is None
+            time.sleep(0.02)
+        for process in psutil.Process(launcher.pid).children():
+            process.kill()
+    assert 0 < len(gatherlib.Results(broken, partial=True)) < 72
+    run(*torchrun(3), script, broken)
+    lines = (broken / "answers.jsonl").read_text().splitlines()
+    assert lines == (whole / "answers.jsonl").read_text().splitlines()
+    assert len(lines) == 72 and len(set(lines)) > 48, "the samples of a prompt differ"
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

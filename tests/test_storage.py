@@ -21,6 +21,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from gatherlib import Collector, Mean, Results, Rows, gather_for_metrics, prepare
+from gatherlib.passes.labels import Label
 from gatherlib.payload import packing
 from gatherlib.storage import batch_files, writer
 
@@ -225,7 +226,7 @@ def test_a_folder_that_another_job_writes_to_is_refused(tmp_path):
 
     def second_job(in_new_process):
         if in_new_process:
-            sys.modules["gatherlib.storage.store"]._open_here.clear()
+            forget_the_parents_folders()
         with refused("Another job is writing"):
             evaluate(tmp_path, DataLoader(range(5), 2))
 
@@ -341,7 +342,9 @@ def test_files_never_choose_code_to_run(tmp_path):
     def rewrite(*layout):
         for old in batch_files.files_in(tmp_path):
             old.unlink()
-        batch_files.write(tmp_path, batch_files.run_of(file), [(part._replace(layout=layout), 0)])
+        batch_files.write(
+            tmp_path, batch_files.run_of(file), [(part._replace(layout=layout), Label(0))]
+        )
 
     rewrite((root, container._replace(dtype="builtins:print")), (path, field))
     assert Results(tmp_path).read() == {"x": ["a"]}
@@ -420,7 +423,7 @@ def test_an_old_job_that_still_writes_does_not_reach_the_new_run(tmp_path):
     shutil.rmtree(tmp_path / "a")
 
     def new_job():
-        sys.modules["gatherlib.storage.store"]._open_here.clear()
+        forget_the_parents_folders()
         evaluate(tmp_path / "a", DataLoader(range(4)), data=lambda ids: ids + 100)[0].finish()
 
     run_on_ranks(1, new_job)
@@ -435,7 +438,7 @@ def test_an_old_job_that_still_writes_does_not_reach_the_new_run(tmp_path):
 def test_two_runs_of_format_1_in_one_folder_are_refused(tmp_path):
     folder = shutil.copytree(ROOT / "tests/stored/format-1", tmp_path / "copy")
     other = packing.pack({(): torch.ones(2)}, place=0, keep="disk")
-    (entry,) = batch_files.write(folder, "0" * 32, [(other, 0)])
+    (entry,) = batch_files.write(folder, "0" * 32, [(other, Label(0))])
     entry.file.rename(entry.file.with_name(entry.file.name.replace("0" * 32 + "-", "")))
     with refused("different results for batch 0"):
         Results(folder, partial=True)
@@ -458,3 +461,9 @@ def test_a_file_system_without_locks(tmp_path, monkeypatch, caplog):
     assert (
         evaluate(tmp_path, DataLoader(range(5)))[1] == [2, 3, 4] and "no file locks" in caplog.text
     )
+
+
+def forget_the_parents_folders():
+    """After it, a fork is like another job."""
+    sys.modules["gatherlib.storage.folder"]._open_here.clear()
+    sys.modules["gatherlib.storage.metadata"]._locks_here.clear()

@@ -13,6 +13,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from gatherlib import Collector, Mean, Sums, prepare, sums
+from gatherlib.passes.labels import Label
 from gatherlib.storage import batch_files, sums_store
 
 from ranks import ROOT, counting_collectives, everyones, rank, refused, run_on_ranks
@@ -184,7 +185,7 @@ def test_a_damaged_stretch_is_run_again_and_a_double_one_is_refused(tmp_path):
     run_on_ranks(2, lambda: assert_same(job(tmp_path)[:2], (2, expected(23))))
     rows = batch_files.Reader().load(batch_files.entries_of(files[0]))
     other = rows[0]._replace(place=99)
-    batch_files.write(tmp_path / "sums", batch_files.run_of(files[0]), [(other, 0)])
+    batch_files.write(tmp_path / "sums", batch_files.run_of(files[0]), [(other, Label(0))])
     with refused("fewer batches|twice"):
         job(tmp_path)
 

@@ -160,6 +160,8 @@ class Loops:
 
     def __init__(self) -> None:
         self._recent: list[Loop] = []
+        self.moves = 0
+        """How often any loop has asked for a batch."""
 
     def begin(self, name: str, record: Pass, log: LoaderLog, opened_at: int) -> Loop:
         """Return a new loop, in place of its loader's last. `iter` was called `opened_at`."""
@@ -180,6 +182,7 @@ class Loops:
 
         Raises GatherError if that shows two loops to be zipped, after a gather got the wrong one.
         """
+        self.moves += 1
         if self._recent and self._recent[-1] is loop:
             return
         inside = self._recent[self._recent.index(loop) + 1 :] if loop in self._recent else []

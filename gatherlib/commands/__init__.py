@@ -1,10 +1,10 @@
-"""The `gatherlib` program: `audit`, `check` and `plan`. Each imports what it needs as it runs."""
+"""The `gatherlib` program: `audit`, `check`, `plan` and `status`. Each imports lazily."""
 
 import argparse
 import sys
 from collections.abc import Sequence
 
-from gatherlib.commands import audit, check, plan
+from gatherlib.commands import audit, check, plan, status
 from gatherlib.errors import GatherError
 
 
@@ -13,9 +13,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     # The DeepSpeed launcher puts this before the script's own arguments.
     parser.add_argument("--local_rank", help=argparse.SUPPRESS)
     commands = parser.add_subparsers(required=True, metavar="command")
-    audit.register(commands)
-    check.register(commands)
-    plan.register(commands)
+    for command in (audit, check, plan, status):
+        command.register(commands)
     options = parser.parse_args(arguments)
     try:
         options.run(options)

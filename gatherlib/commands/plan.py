@@ -52,6 +52,11 @@ def register(commands: Any) -> None:
     pack("--num-of-sequences", type=int, default=1024, metavar="N", help=old)
     pack("--chars-per-token", type=float, default=3.6, metavar="X", help=old)
 
+    parser.add_argument(
+        "--progress",
+        action=argparse.BooleanOptionalAction,
+        help="show a progress bar (default: on a terminal)",
+    )
     steps = parser.add_argument_group("steps").add_argument
     steps("--batch-size", type=int, default=1, metavar="N", help="per device (default: 1)")
     for name in ("--devices", "--accumulation-steps", "--epochs"):
@@ -88,7 +93,7 @@ def _from_dataset(options: argparse.Namespace) -> dict[str, int]:
     ours = ("run", "json", "samples", "local_rank")
     arguments = {name: value for name, value in vars(options).items() if name not in ours}
     arguments["formatter"] = options.formatter and _load_function(options.formatter)
-    return asdict(plan_dataset(**arguments, progress=True))
+    return asdict(plan_dataset(**arguments))
 
 
 def _load_function(name: str) -> Callable[[Any], Any]:

@@ -12,6 +12,7 @@ from gatherlib.groups import Group, waiting
 from gatherlib.payload.merge import Merge
 from gatherlib.payload.packing import RankPayload, pack
 from gatherlib.payload.rows import Rows
+from gatherlib.payload.tree import unflatten
 
 T = TypeVar("T")
 
@@ -26,6 +27,7 @@ def run(
     try:
         timeout = call.checked_timeout()
         call.check_dst(group.size)
+        call.padding.check()
         batches, template = make_payload()
         blocks = [block for batch in batches for block in batch.buffers]
         header = headers.write(call, batches, list(map(len, blocks)))
@@ -74,7 +76,7 @@ def run(
         exchange.deliver(merge.targets if merge else None, call.dst)
 
     def result() -> Any:
-        return merge and merge.result(template, call.pad_value)
+        return merge and unflatten(merge.fields(template, call.padding, call.rows))
 
     # A class may be missing on one rank alone. That costs a round to find out, once per class.
     if not plan.classes or (plan.classes, call.dst) in group.state.classes:
@@ -118,6 +120,14 @@ def from_first(groups: Sequence[Group], where: str, compute: Callable[[], T]) ->
         outer, Call(where), lambda: None if outer.rank else from_first(inner, where, compute)
     )
     return values[0]  # type: ignore[no-any-return]
+
+
+def least(groups: Sequence[Group], where: str, compute: Callable[[], int]) -> int:
+    """Return the least that `compute` gives on any rank of `groups`."""
+    if not groups:
+        return compute()
+    *inner, outer = groups
+    return min(share_result(outer, Call(where), lambda: least(inner, where, compute)))
 
 
 def refuse(group: Group, error: Exception, timeout: float | None) -> None:

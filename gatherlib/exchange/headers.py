@@ -4,7 +4,7 @@ Every check reads only the headers, which all ranks hold. So all ranks raise, or
 """
 
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from numbers import Integral, Real
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from gatherlib import settings
 from gatherlib.errors import ArgumentError, GatherError, RankMismatchError, by_rank
 from gatherlib.payload.packing import PackedBatch
+from gatherlib.payload.padding import NO_PADDING, Padding
 from gatherlib.payload.spec import FieldSpec, Layout
 
 SAME_DATA_ADVICE = (
@@ -32,12 +33,14 @@ class Call(NamedTuple):
     where: str
     pass_fingerprint: int = 0
     dst: int | None = None
-    pad_value: Any = None
+    padding: Padding = NO_PADDING
     timeout: float | None = None
     may_wait_long: bool = False
     """Whether ranks may reach it hours apart, as after a loop in which none waits for another."""
     layout: Layout = ()
     """The specs that the result must have, if they are wider than its parts need."""
+    rows: Any = None
+    """An array of the rows that the result is to have, if not all in order."""
 
     def checked_timeout(self) -> float | None:
         timeout: Any = self.timeout
@@ -57,7 +60,7 @@ class Call(NamedTuple):
 
 class Header(NamedTuple):
     call: tuple[str, int, str, str, int]
-    """Where, the fingerprint, `dst`, `pad_value`, and the staging size."""
+    """Where, the fingerprint, `dst`, the padding, and the staging size."""
     fault: tuple[type[GatherError], str] | None
     """The class and text of this rank's error, which it sends in place of its data."""
     max_bytes: int
@@ -83,7 +86,11 @@ def write(
             numbers[id(layout)] = len(layouts)
             layouts.append(_dump_layout(layout))
         places.append((place, numbers[id(layout)]))
-    options = (str(call.dst), _spelled(call.pad_value), settings.staging_bytes())
+    options = (
+        str(call.dst),
+        "" if call.padding is NO_PADDING else str(call.padding),
+        settings.staging_bytes(),
+    )
     stamp = (call.where, call.pass_fingerprint, *options)
     return pickle.dumps((stamp, fault, settings.max_bytes(), layouts, places, sizes))
 
@@ -107,12 +114,6 @@ def _dump_layout(layout: Layout) -> bytes:
 def load_layout(raw: bytes) -> Layout:
     """Return the layout that an item of `Header.layouts` stands for."""
     return tuple([(row[0], tuple.__new__(FieldSpec, row[1:])) for row in pickle.loads(raw)])
-
-
-def _spelled(value: Any) -> str:
-    if value is None or not isinstance(value, Mapping):
-        return repr(value) if isinstance(value, str) else str(value)
-    return "{" + ", ".join(sorted(f"{key!r}: {_spelled(value[key])}" for key in value)) + "}"
 
 
 def _error_of(headers: Sequence[Header]) -> GatherError:
@@ -141,6 +142,8 @@ def _describe_difference(headers: Sequence[Header]) -> str:
     if len(set(fingerprints)) > 1:
         found = by_rank(enumerate(f"fingerprint {value:08x}" for value in fingerprints))
         return f"The ranks have drawn different batches:{found}\n{SAME_DATA_ADVICE}"
-    spell = "dst={}, pad_value={}, GATHERLIB_STAGING_BYTES={}".format
-    found = by_rank(enumerate(map(spell, *options)))
+    found = by_rank(
+        (rank, f"dst={dst}, {padding or NO_PADDING}, GATHERLIB_STAGING_BYTES={staging}")
+        for rank, (dst, padding, staging) in enumerate(zip(*options, strict=True))
+    )
     return f"The ranks passed different options:{found}\nPass the same on every rank."

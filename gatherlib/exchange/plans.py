@@ -50,7 +50,7 @@ def _plan(
     def attribute(texts: list[str]) -> str:
         return by_rank((rank, texts[number]) for rank, number in sorted(set(order)))
 
-    specs = dict(call.layout) or agree(layouts, call.pad_value, attribute, RankMismatchError)
+    specs = dict(call.layout) or agree(layouts, call.padding, attribute, RankMismatchError)
     return plan_merge(layouts, uses, specs)
 
 

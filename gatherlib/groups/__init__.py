@@ -2,7 +2,8 @@
 
 `base` says what a `Group` must do. `torch_group` (over `gloo` and `device_link`) and `mpi_group`
 do it, and share `waiting`. `discovery` finds the job's group, with `launchers` and `mesh`, and
-`joining` makes one. `devices` knows the accelerator. `counter` and `meeting` use the job's store.
+`joining` makes one. `devices` knows the accelerator. `alarm`, `counter` and `meeting` use the job's
+store.
 """
 
 from gatherlib.groups.base import Block, Buffer, Group

@@ -105,7 +105,10 @@ class PreparedLoader(Generic[T]):
                     furthest = DrawnAhead(turns, reading.samples_ahead).draw()
                     if furthest is None or furthest.last:
                         return furthest.round_rows if furthest else 0
-        return self.log.latest_pass.remainder if self.log.latest_pass else None
+        record = self.log.latest_pass
+        if record and record.find_last_turn and (last := record.find_last_turn()):
+            return last.round_rows
+        return record.remainder if record else None
 
     @property
     def resumable_by(self) -> str:

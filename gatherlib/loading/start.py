@@ -18,6 +18,7 @@ from gatherlib.loading.sources import fingerprint, random_state, samplers
 from gatherlib.loading.sources.random_state import GLOBAL_RNGS, SharedRandom
 from gatherlib.loading.strategies.base import Strategy
 from gatherlib.passes.record import Pass
+from gatherlib.passes.seeds import pass_seed
 from gatherlib.passes.turns import Turn
 
 
@@ -47,13 +48,21 @@ class Starter:
         name = own_name if alone else self._meet(where)
         shared = SharedRandom([], []) if alone else self._share_random(resume)
         at_start = shared.states
+        seed = pass_seed(at_start[0] if at_start else random_state.torch_state())
         checks: list[Callable[[], None]] = []
+
+        aheads: list[DrawnAhead] = []
+        is_lazy = self._is_lazy(resume)
 
         def draw(turns: Iterator[Turn]) -> tuple[Iterator[Turn], Turn | None]:
             drawing: Any = partial(self._drawing, shared)
             is_needed = at_start or source.splitters
             ahead = DrawnAhead(turns, reading.samples_ahead, drawing if is_needed else nullcontext)
-            describe = cache(partial(self._draw_first, ahead))
+            aheads.append(ahead)
+            if is_lazy and not alone and not samplers.is_quick(source.loader):
+                describe = cache(partial(self._describe, self._draw_timed(ahead, name)))
+            else:
+                describe = cache(partial(self._draw_and_describe, ahead, is_lazy))
             if alone:
                 checks.append(partial(self._check_same, where, partial(str, describe())))
             else:
@@ -64,7 +73,7 @@ class Starter:
         is_compared |= self._checks_content and group.size > 1
         # The saved run has made this pass's draws already.
         with random_state.untouched(random_state.rngs_in([]) if resume and resume.steps else []):
-            reading = source.open(is_compared, resume is not None)
+            reading = source.open(is_compared, resume is not None, self._strategy.keeps(done))
             turns, in_lockstep, last_turn = self._strategy.deal(name, reading, done, draw)
         record = Pass(
             name,
@@ -73,10 +82,14 @@ class Starter:
             even_batches=source.pads_batches,
             in_lockstep=in_lockstep,
             random_at_start=at_start,
+            seed=seed,
             resume=resume,
             stored_batches=len(done.stored),
             last_turn=last_turn,
             deferred_checks=checks,
+            find_last_turn=aheads[0].draw_to_the_end
+            if is_lazy and self._strategy.has_rounds
+            else None,
         )
         return PassReader(record, turns, shared, source.loader)
 
@@ -88,6 +101,14 @@ class Starter:
                     part.set_epoch(epoch)
             self._strategy.share_lengths()
 
+    def _is_lazy(self, resume: Resume | None) -> bool:
+        """Whether the pass is drawn only as far as is needed."""
+        if not self._is_indexed or self._strategy.needs_the_end:
+            return False
+        # What is done is checked at once. Folders and windows need to know the pass's length.
+        is_new = resume and not (resume.steps or resume.asked_by)
+        return resume is None or bool(is_new and samplers.is_quick(self._source.loader))
+
     def _meet(self, where: str) -> str:
         engine.share(self._group, where, None)
         self._group.state.passes += 1
@@ -97,8 +118,9 @@ class Starter:
     def _share_random(self, resume: Resume | None) -> SharedRandom:
         """The first rank's random numbers, or those that `resume` has."""
         loader = self._source.loader
-        # A stream draws as the loop runs. One rank too keeps those draws apart from the loop's.
-        draws_later = not self._is_indexed and not isinstance(loader, (list, tuple))
+        # Some draw as the loop runs. One rank too keeps those draws apart from the loop's.
+        is_quick = self._is_indexed and samplers.is_quick(loader)
+        draws_later = not is_quick and not isinstance(loader, (list, tuple))
         rngs = samplers.generators_of(loader) if self._sharers or resume or draws_later else []
         own = random_state.states_of(rngs)
         own = resume.restore(rngs, own) if resume else own
@@ -121,14 +143,17 @@ class Starter:
         with shared.drawing(), samplers.unsplit(self._source.splitters):
             yield
 
-    def _draw_first(self, ahead: DrawnAhead) -> str:
-        before = LOOPS.candidates()
-        furthest = ahead.draw()
-        if LOOPS.candidates() != before:
-            raise ArgumentError(
-                "This loader wraps a prepared one, which is dealt already. Loop over the "
-                "wrapper as it is, without preparing it."
-            )
+    def _draw_and_describe(self, ahead: DrawnAhead, is_lazy: bool) -> str:
+        _drawn(partial(ahead.draw_a_little, is_timed=False) if is_lazy else ahead.draw, ahead)
+        return self._describe(ahead.drawn[-1] if ahead.drawn else None)
+
+    def _draw_timed(self, ahead: DrawnAhead, name: str) -> Turn | None:
+        """The sampler may be slow. Returns the furthest turn that every rank has had time for."""
+        count = partial(_drawn, partial(ahead.draw_a_little, is_timed=True), ahead)
+        common = engine.least(self._sharers, f"starting {name}", count)
+        return ahead.drawn[common - 1] if common else None
+
+    def _describe(self, furthest: Turn | None) -> str:
         drawn = f"fingerprint {furthest.pass_fingerprint:08x}" if furthest else "no batch"
         dataset = getattr(self._source.loader, "dataset", None)
         return f"{fingerprint.describe(dataset)}, {drawn}" if self._is_indexed else drawn
@@ -159,3 +184,15 @@ class Starter:
                 "The model-parallel peers of a rank must be given the same data as it.",
             )
         self._checks_content = False
+
+
+def _drawn(draw: Callable[[], object], ahead: DrawnAhead) -> int:
+    """Call `draw`, and return the number of turns that are ahead."""
+    before = LOOPS.moves
+    draw()
+    if LOOPS.moves != before:
+        raise ArgumentError(
+            "This loader wraps a prepared one, which is dealt already. Loop over the wrapper as it "
+            "is, without preparing it."
+        )
+    return len(ahead.drawn)

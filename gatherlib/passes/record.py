@@ -25,12 +25,15 @@ class Pass:
     in_lockstep: bool = True
     """Whether every rank is sure to run every step."""
     random_at_start: list[Any] = field(default_factory=list)
+    seed: int = 0
     resume: object = None
     """What it was started with, so that whoever asked for the pass can know it."""
     stored_batches: int = 0
     """Those that a resumed Collector has, and that are skipped."""
     last_turn: Turn | None = None
     """This rank's turn in the last round, once that is drawn."""
+    find_last_turn: Callable[[], Turn | None] | None = None
+    """Draws that turn, if the pass is drawn only as far as is needed."""
     deferred_checks: list[Callable[[], None]] = field(default_factory=list)
     """Collective checks that the start of the pass has left to its first gather."""
 
@@ -55,7 +58,7 @@ class Pass:
         self.fingerprint, self.is_complete = turn.pass_fingerprint, turn.last
 
     def end(self) -> None:
-        self.is_complete = True
+        self.is_complete, self.find_last_turn = True, None
 
     @property
     def remainder(self) -> int | None:

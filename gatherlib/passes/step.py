@@ -2,7 +2,9 @@
 
 from typing import Any
 
+from gatherlib.passes.labels import Label, as_bytes
 from gatherlib.passes.record import Pass
+from gatherlib.passes.seeds import short_seed
 from gatherlib.passes.turns import Turn
 from gatherlib.payload.rows import Collated
 
@@ -58,6 +60,15 @@ class Step:
         if indices is None:
             return None
         return indices.tolist() if hasattr(indices, "tolist") else list(indices)
+
+    @property
+    def seed(self) -> int:
+        """The batch's own seed, on any number of ranks and after a resume. It fits in 32 bits."""
+        return short_seed(self.origin.seed, self.place)
+
+    def label(self) -> Label:
+        """Return what a Collector keeps of this step."""
+        return Label(self.fingerprint, as_bytes(vars(self)["_indices"]))
 
     def __setattr__(self, name: str, value: Any = None) -> None:
         raise AttributeError("A Step cannot be changed.")

@@ -15,8 +15,9 @@ from gatherlib.payload import containers
 from gatherlib.payload.codecs import dense, irregular, json_rows, pickled
 from gatherlib.payload.containers import Container
 from gatherlib.payload.packing import PackedBatch
-from gatherlib.payload.spec import FieldSpec, Layout, classes_in, pad_for
-from gatherlib.payload.tree import Path, Tree, show, unflatten
+from gatherlib.payload.padding import Padding
+from gatherlib.payload.spec import FieldSpec, Layout, classes_in
+from gatherlib.payload.tree import Path, Tree, show
 
 _DENSE = ("tensor", "array")
 _SPREAD_BYTES = 4 << 20
@@ -96,7 +97,7 @@ class _Staged(NamedTuple):
 
 
 class Merge:
-    """Fill each block in `targets[rank]` with that rank's bytes, then call `result`.
+    """Fill each block in `targets[rank]` with that rank's bytes, then call `fields`.
 
     `batches` gives the rank and the layout's number for each batch, in the order of the result.
     """
@@ -134,17 +135,24 @@ class Merge:
                     self._staged.setdefault(column, []).append(_Staged(spec, rank, start, blocks))
                     targets += blocks
 
-    def result(self, template: Tree, pad_value: Any) -> Any:
-        """Return the joined data. Raises GatherError if an object in it cannot be rebuilt."""
+    def fields(self, template: Tree, padding: Padding, rows: Any = None) -> Tree:
+        """Return the joined data. `rows` is an array of the rows to take, if not all in order.
+
+        Raises GatherError if an object in it cannot be rebuilt.
+        """
         specs = self._plan.specs
         # Each rank gets its keys in its own order.
         tree: Tree = dict.fromkeys(template if template.keys() == specs.keys() else specs)
+        self.targets, memories = [], self._memory[::-1]
+        self._memory = []  # So that a field's first order is let go when it has its new one
         for number, column in enumerate(self._plan.columns):
-            staged = self._staged.pop(number, ())
+            staged, memory = self._staged.pop(number, ()), memories.pop()
             if column.spec.encoding in _DENSE:
-                value = _dense(column, self._memory[number], staged, pad_value)
+                value = _dense(column, memory, staged, padding)
             else:
-                value = _objects(column, staged, pad_value)
+                value = _objects(column, staged, padding)
+            if rows is not None:
+                value = take(value, rows)
             device = template.get(column.path)
             if type(device) is torch.device and isinstance(value, torch.Tensor):
                 value = value if value.device == device else value.to(device)
@@ -154,12 +162,12 @@ class Merge:
                 ours = template.get(path)
                 is_same = isinstance(ours, Container) and ours.name == spec.dtype
                 tree[path] = ours if is_same else containers.imported(spec.dtype)
-        return unflatten(tree)
+        return tree
 
 
 def merge_here(
-    batches: Sequence[PackedBatch], layout: Layout, pad_value: Any, template: Tree
-) -> Any:
+    batches: Sequence[PackedBatch], layout: Layout, padding: Padding, template: Tree, rows: Any
+) -> Tree:
     """Join batches that are at hand, in the specs of `layout`."""
     uses = Counter(batch.layout for batch in batches)
     numbers = {layout: number for number, layout in enumerate(uses)}
@@ -169,7 +177,18 @@ def merge_here(
     merge = Merge(plan, order, [list(map(len, buffers))], None)
     for target, buffer in zip(merge.targets[0], buffers, strict=True):
         target[:] = buffer
-    return merge.result(template, pad_value)
+    return merge.fields(template, padding, rows)
+
+
+def take(field: Any, rows: Any) -> Any:
+    """Return the rows of a joined field that the array `rows` lists."""
+    if isinstance(field, (list, tuple)):
+        return type(field)(map(field.__getitem__, rows.tolist()))
+    if not isinstance(field, torch.Tensor):
+        return field[rows]
+    if dense.is_dense(field):
+        return field.index_select(0, torch.from_numpy(rows).to(field.device))
+    return irregular.join([irregular.lower(field, slice(row, row + 1)) for row in rows.tolist()])
 
 
 def _allocate(size: int, device: torch.device | None) -> Block:
@@ -183,7 +202,7 @@ def _scratch(spec: FieldSpec, sizes: Iterator[int], device: torch.device | None)
     return [_allocate(size, place) for size in islice(sizes, spec.buffers)]
 
 
-def _dense(column: Column, memory: Block, staged: Sequence[_Staged], pad_value: Any) -> Any:
+def _dense(column: Column, memory: Block, staged: Sequence[_Staged], padding: Padding) -> Any:
     path, (encoding, dtype, shape, *_), row_bytes = column
     view: Any = dense.as_tensor if encoding == "tensor" else dense.as_array
     result = whole = view(memory, dtype, shape)
@@ -193,12 +212,13 @@ def _dense(column: Column, memory: Block, staged: Sequence[_Staged], pad_value: 
     for spec, _, offset, blocks in staged:
         if spec.rows and row_bytes:
             start, source = offset // row_bytes, view(blocks[0], dtype, spec.shape or (1,))
-            pad = pad_for(path, pad_value) if spec.shape[1:] != shape[1:] else None
-            _spread(source, whole[start : start + spec.rows], pad, _SPREAD_BYTES // row_bytes + 1)
+            pad = padding.value_for(path) if spec.shape[1:] != shape[1:] else None
+            place, at_once = padding.place_for(path, source.shape), _SPREAD_BYTES // row_bytes + 1
+            _spread(source, whole[start : start + spec.rows], pad, place, at_once)
     return result
 
 
-def _spread(source: Any, rows: Any, pad_value: Any, rows_at_once: int) -> None:
+def _spread(source: Any, rows: Any, pad_value: Any, place: Any, rows_at_once: int) -> None:
     """Copy narrow rows into wide ones that they may overlap: from the back, a few at a time."""
     for start in reversed(range(0, len(rows), rows_at_once)):
         narrow, wide = source, rows
@@ -207,10 +227,10 @@ def _spread(source: Any, rows: Any, pad_value: Any, rows_at_once: int) -> None:
         narrow = narrow.clone() if isinstance(narrow, torch.Tensor) else narrow.copy()
         if pad_value is not None:
             wide[...] = pad_value
-        wide[tuple(map(slice, narrow.shape))] = narrow
+        wide[place] = narrow
 
 
-def _objects(column: Column, staged: Sequence[_Staged], pad_value: Any) -> Any:
+def _objects(column: Column, staged: Sequence[_Staged], padding: Padding) -> Any:
     path, whole, _ = column
     # A batch without rows may be of any kind, and adds nothing. One of them shapes an empty result.
     filled = [x for x in staged if x.spec.rows]
@@ -222,7 +242,7 @@ def _objects(column: Column, staged: Sequence[_Staged], pad_value: Any) -> Any:
             batches.append(load(batch.blocks))
         source = ""
         if whole.encoding == "special":
-            return irregular.join(batches, pad_for(path, pad_value))
+            return irregular.join(batches, padding, path)
     except Exception as error:  # Unpickling runs the user's code, which may raise anything.
         raise GatherError(
             f"{show(path)}{source} arrived, but cannot be rebuilt: {error!r}. Gather plain "

@@ -1,7 +1,7 @@
 """Describes fields without their contents, and decides whether batches can be joined."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -11,6 +11,7 @@ import torch
 from gatherlib.errors import ArgumentError, GatherError
 from gatherlib.payload import containers
 from gatherlib.payload.codecs import dense
+from gatherlib.payload.padding import Padding
 from gatherlib.payload.tree import Path, Tree, show
 
 Encoding: TypeAlias = Literal["container", "none", "tensor", "array", "special", "list", "plain"]
@@ -57,7 +58,7 @@ class _Conflict(Exception):
 
 
 def agree(
-    layouts: Sequence[Layout], pad_value: Any, attribute: Attribute, error: type[GatherError]
+    layouts: Sequence[Layout], padding: Padding, attribute: Attribute, error: type[GatherError]
 ) -> dict[Path, FieldSpec]:
     """Return the spec that holds every layout's rows, for each path, or raise `error`."""
     tables = [dict(layout) for layout in layouts]
@@ -70,7 +71,7 @@ def agree(
         specs = [table[path] for table in tables]
         try:
             distinct = list(dict.fromkeys(specs))
-            pad = pad_for(path, pad_value)
+            pad = padding.value_for(path)
             agreed[path] = _common_spec(distinct, pad) if distinct[1:] else specs[0]
         except _Conflict as conflict:
             problem, way_out = conflict.args
@@ -82,14 +83,14 @@ def agree(
     return agreed
 
 
-def common_layout(layouts: Iterable[Layout], pad_value: Any) -> Layout:
+def common_layout(layouts: Iterable[Layout], padding: Padding) -> Layout:
     """The layout that holds all of `layouts`. It is empty if there is none."""
     distinct = list(dict.fromkeys(filter(None, layouts)))
 
     def attribute(texts: list[str]) -> str:
         return "".join(f"\n  some batches: {text}" for text in list(dict.fromkeys(texts))[:8])
 
-    return tuple(agree(distinct, pad_value, attribute, ArgumentError).items()) if distinct else ()
+    return tuple(agree(distinct, padding, attribute, ArgumentError).items()) if distinct else ()
 
 
 def stored_template(layout: Layout) -> Tree:
@@ -104,23 +105,6 @@ def classes_in(layout: Layout) -> Iterator[str]:
         yield from spec.classes
         if spec.encoding == "container" and not spec.dtype.startswith("builtins:"):
             yield spec.dtype
-
-
-def pad_for(path: Path, pad_value: Any) -> Any:
-    """The pad value of one field. Of the keys on its path, the innermost that has one counts.
-
-    >>> pad_for(("out", "ids"), 0), pad_for(("out", "ids"), {"out": 0, "ids": -100})
-    (0, -100)
-    """
-    if not isinstance(pad_value, Mapping):
-        return pad_value
-    found = None
-    for key in path:
-        if isinstance(pad_value.get(key), Mapping):
-            pad_value = pad_value[key]
-        else:
-            found = pad_value.get(key, found)
-    return found
 
 
 def _key_difference(path: Path, tables: list[dict[Path, FieldSpec]], attribute: Attribute) -> str:

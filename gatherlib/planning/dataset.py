@@ -42,7 +42,7 @@ def plan_dataset(
     num_of_sequences: int = 1024,
     chars_per_token: float = 3.6,
     keep_empty_rows: bool = False,
-    progress: bool = False,
+    progress: bool | None = False,
 ) -> DatasetPlan:
     """Count the sequences that trl would make, and plan their steps.
 
@@ -80,7 +80,9 @@ def plan_dataset(
     tokenizer, is_old = texts.load_tokenizer(tokenizer), packing == "constant-length"
     columns = [] if formatter else [column] if column else texts.DEFAULT_COLUMNS
     rows = files.read_rows(dataset, split, name, columns)
-    with tqdm(rows, unit=" rows", disable=not progress, leave=False) as bar:
+    with tqdm(
+        rows, unit=" rows", disable=None if progress is None else not progress, leave=False
+    ) as bar:
         contents = texts.texts_of(without_blanks(bar), column, formatter, tokenizer)
         lengths = tallied(texts.lengths_of(contents, tokenizer, as_old_trl=is_old))
         buffer = seq_length * chars_per_token * num_of_sequences

@@ -1,8 +1,8 @@
 """Results in a folder. docs/long-evaluations.md describes the format.
 
-A Collector's `store` has `scan` find what the folder holds, and a `writer` add `batch_files` and
-`metadata` to it. `sums_store` keeps sums in the same files. `results` reads a folder later, and
-`parquet` exports it.
+An open `folder` has `scan` find what it holds, and a `writer` add `batch_files` and `metadata`. It
+is a Collector's `pass_store`, a `sums_store`, or the `item_store` of `map_batches`. Later, `status`
+says how far it is, and `results` reads it, with `reordering`, or exports it as `tables`.
 """
 
 from importlib.util import find_spec

@@ -14,14 +14,17 @@ from zlib import crc32
 import pyarrow as pa
 
 from gatherlib.errors import GatherError
+from gatherlib.passes.labels import Label
 from gatherlib.payload.packing import PackedBatch
 from gatherlib.payload.spec import FieldSpec, Layout
 
-_NAME = re.compile(r"\d{12}-(?:(?P<run>[0-9a-f]{32})-)?[0-9a-f]{8}-[0-9a-f]{8}\.arrow")
+_NAME = re.compile(r"\d{12,}-(?:(?P<run>[0-9a-f]{32})-)?[0-9a-f]{8}-[0-9a-f]{8}\.arrow")
 _SCHEMA = pa.schema(
     {
         "place": pa.int64(),
         "fingerprint": pa.int64(),
+        "indices": pa.large_binary(),
+        "checksums": pa.large_binary(),
         "layout": pa.large_string(),
         "buffers": pa.large_list(pa.large_binary()),
     }
@@ -40,7 +43,7 @@ class Entry(NamedTuple):
     """Where one batch is stored."""
 
     place: int
-    fingerprint: int
+    label: Label
     size: int
     layout: Layout
     file: Path
@@ -58,10 +61,10 @@ def run_of(file: Path) -> str | None:
     return match["run"] if match else None
 
 
-def write(folder: Path, run: str, batches: Sequence[tuple[PackedBatch, int]]) -> list[Entry]:
-    """Store parts, each with the fingerprint of its batch."""
+def write(folder: Path, run: str, batches: Sequence[tuple[PackedBatch, Label]]) -> list[Entry]:
+    """Store batches in one file."""
     columns = zip(
-        *((p.place, mark, _layout_text(p.layout), p.buffers) for p, mark in batches), strict=True
+        *((p.place, *label, _layout_text(p.layout), p.buffers) for p, label in batches), strict=True
     )
     table = pa.record_batch(list(map(list, columns)), schema=_SCHEMA)
 
@@ -74,8 +77,8 @@ def write(folder: Path, run: str, batches: Sequence[tuple[PackedBatch, int]]) ->
 
     file = write_atomically(folder, fill)
     return [
-        Entry(part.place, mark, part.size, part.layout, file, row)
-        for row, (part, mark) in enumerate(batches)
+        Entry(part.place, label, part.size, part.layout, file, row)
+        for row, (part, label) in enumerate(batches)
     ]
 
 
@@ -95,11 +98,22 @@ def write_atomically(folder: Path, fill: Callable[[BinaryIO], str]) -> Path:
 def entries_of(file: Path) -> list[Entry]:
     """The batches in a file, once its checksum has been found right."""
     table = _open(file)
-    columns = [table[name].to_pylist() for name in ("place", "fingerprint", "layout")]
+    layouts = map(_parse_layout, table["layout"].to_pylist())
     return [
-        Entry(place, mark, sum(map(len, _buffers(table, row))), _parse_layout(text), file, row)
-        for row, (place, mark, text) in enumerate(zip(*columns, strict=True))
+        Entry(place, label, sum(map(len, _buffers(table, row))), layout, file, row)
+        for row, ((place, label), layout) in enumerate(zip(_labels(table), layouts, strict=True))
     ]
+
+
+def labels_in(file: Path) -> list[tuple[int, Label]]:
+    """Return each batch's place and label. It reads no results, and so checks no checksum."""
+    with pa.memory_map(str(file)) as source:
+        return _labels(pa.ipc.open_file(source).get_batch(0))
+
+
+def _labels(table: Any) -> list[tuple[int, Label]]:
+    columns = [table[name].to_pylist() for name in Label._fields if name in table.schema.names]
+    return list(zip(table["place"].to_pylist(), map(Label, *columns), strict=True))
 
 
 class Reader:

@@ -4,18 +4,24 @@ import errno
 import json
 import logging
 import os
+import weakref
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from gatherlib.errors import GatherError
 from gatherlib.passes.record import Pass
+from gatherlib.payload.codecs import json_rows
+from gatherlib.payload.padding import Padding
 from gatherlib.storage import batch_files
 
 FORMAT = 2
-_MANIFEST, _LENGTH, _LOCK = "gatherlib.json", "length.json", "lock"
+OF_ITEMS = "the items of map_batches"
+"""A manifest's `loader`, if the folder is resumed by item and not by batch."""
+_MANIFEST, _LENGTH, _ITEMS, _LOCK = "gatherlib.json", "length.json", "items.json", "lock"
 
 _log = logging.getLogger("gatherlib")
+_locks_here: weakref.WeakValueDictionary[Path, BinaryIO] = weakref.WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -30,13 +36,30 @@ class Manifest:
     """Checksums of a few samples of a map-style data set."""
     format_1_files: list[str] = field(default_factory=list)
     """The run's files that do not name it, if it began in format 1."""
+    pad_side: Any = "right"
     format: int = FORMAT
+
+    def padding(self) -> Padding:
+        (value,) = json_rows.load([bytearray(self.pad_value.encode())])
+        return Padding(value, self.pad_side)
 
     def owns(self, file: Path) -> bool:
         """Whether a batch file is of this run. Another's may have been copied or written here."""
         if run := batch_files.run_of(file):
             return run == self.run
         return self.format == 1 or file.name in self.format_1_files
+
+
+@dataclass(frozen=True)
+class Input:
+    """What the latest call of `map_batches` has found its input to be."""
+
+    run: str
+    items: int
+    first_place: int
+    """That call's batches have places from here on."""
+    outdated: list[int]
+    """The items that have changed, whose results at earlier places do not count."""
 
 
 @dataclass
@@ -51,20 +74,27 @@ class Metadata:
 
     def update(self, batches: int | None = None) -> None:
         """Write what has become known, such as that the pass has so many `batches`."""
-        assert self.manifest and self.record
+        assert self.manifest
         while self.litter:
             self.litter.pop().unlink(missing_ok=True)
         if not self._has_manifest:
             _write_json(self.folder, _MANIFEST, asdict(self.manifest))
             self._has_manifest = True
-        batches = self.record.batches if batches is None else batches
+        batches = self.record.batches if self.record and batches is None else batches
         if batches is not None and not self._has_length:
             _write_json(self.folder, _LENGTH, {"run": self.manifest.run, "batches": batches})
             self._has_length = True
 
 
+def has_manifest(folder: Path) -> bool:
+    return (folder / _MANIFEST).exists()
+
+
 def read_manifest(folder: Path) -> Manifest:
     """Raises GatherError if there is none that this version can read."""
+    if not has_manifest(folder) and not batch_files.files_in(folder):
+        cause = "Its job has only just started." if is_locked(folder) else "Check the path."
+        raise GatherError(f"{folder} holds no results. {cause}")
     try:
         fields = json.loads((folder / _MANIFEST).read_bytes())
         if fields["format"] not in (1, FORMAT):
@@ -76,32 +106,52 @@ def read_manifest(folder: Path) -> Manifest:
     except (KeyError, OSError, TypeError, ValueError) as error:
         raise GatherError(
             f"{folder} has no readable {_MANIFEST} ({error}), so it is not known what it holds. "
-            "Check the path, or restore that file."
+            "Restore that file, or use another folder."
         ) from error
 
 
 def read_length(folder: Path, run: str) -> int | None:
-    """The batches in the whole pass, if the run got to know that."""
+    """Return the batches in the whole pass, if the run got to know that."""
+    fields = _read_json(folder / _LENGTH, run)
+    return int(fields["batches"]) if fields else None
+
+
+def read_input(folder: Path, run: str) -> Input | None:
+    fields = _read_json(folder / _ITEMS, run)
+    return Input(**fields) if fields else None
+
+
+def write_input(folder: Path, found: Input) -> None:
+    _write_json(folder, _ITEMS, vars(found))
+
+
+def _read_json(file: Path, run: str) -> dict[str, Any] | None:
     try:
-        fields = json.loads((folder / _LENGTH).read_bytes())
+        fields: dict[str, Any] = json.loads(file.read_bytes())
     except FileNotFoundError:
         return None
     except (OSError, ValueError) as error:
-        raise GatherError(
-            f"{folder / _LENGTH} is damaged. A resumed run writes it again."
-        ) from error
-    return int(fields["batches"]) if fields["run"] == run else None
+        raise GatherError(f"{file} is damaged. A resumed run writes it again.") from error
+    return fields if fields["run"] == run else None
 
 
 # Each rank locks one byte of the lock file. These are POSIX locks: they end with the process,
 # however it dies, and a loader's forked workers do not inherit them.
 
 
-def check_unlocked(folder: Path) -> None:
-    """Raise GatherError if another job holds any of the folder's locks."""
-    if (folder / _LOCK).exists():
-        with (folder / _LOCK).open("r+b") as file:
+def is_locked(folder: Path) -> bool:
+    """Return whether a job is writing there."""
+    own = _locks_here.get(folder.resolve())
+    if own and not own.closed:  # Closing the file again would end this process's own lock.
+        return True
+    try:
+        with (folder / _LOCK).open("rb") as file:
             _try_lock(file, folder, "F_TEST", 0)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    except GatherError:
+        return True
+    return False
 
 
 def lock(folder: Path, rank: int) -> BinaryIO:
@@ -115,6 +165,7 @@ def lock(folder: Path, rank: int) -> BinaryIO:
     except BaseException:
         file.close()
         raise
+    _locks_here[folder] = file
     return file
 
 

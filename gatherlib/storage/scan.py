@@ -35,7 +35,8 @@ def find_run(
     names: list[str] = []
 
     def look() -> tuple[Manifest | None, str]:
-        metadata.check_unlocked(folder)
+        if metadata.is_locked(folder):
+            raise metadata.in_use(folder)
         names.extend(file.name for file in batch_files.files_in(folder))
         manifest = metadata.read_manifest(folder) if names else None
         if manifest:
@@ -43,7 +44,7 @@ def find_run(
             names[:] = [name for name in names if manifest.owns(folder / name)]
         return manifest, sha256(" ".join(names).encode()).hexdigest()
 
-    call = engine.Call(f"opening a Collector's folder with resume={key!r}")
+    call = engine.Call(f"opening a folder with resume={key!r}")
     views = engine.share_result(group, call, look)
     runs = {manifest.run: manifest for manifest, _ in views if manifest}
     if len(runs) > 1:
@@ -65,9 +66,9 @@ def read_stored(group: Group, files: list[Path]) -> Stored:
             except batch_files.Damaged:
                 _log.warning("%s is damaged. Its batches will be computed again.", file)
                 damaged.append(file)
-        return {entry.place: entry.fingerprint for entry in entries}
+        return {entry.place: entry.label.fingerprint for entry in entries}
 
-    held = engine.share_result(group, engine.Call("reading a Collector's folder"), verify)
+    held = engine.share_result(group, engine.Call("reading a folder"), verify)
     # A host that missed a run may hold a batch that was then computed again elsewhere.
     taken = {place for earlier in held[: group.rank] for place in earlier}
     mine = {entry.place: entry for entry in entries if entry.place not in taken}
@@ -101,11 +102,17 @@ def check_samples(
 
 
 def _check(manifest: Manifest, folder: Path, key: str | None, loader: str) -> None:
-    if key is None or manifest.key != key:
-        way_out = f"pass resume={manifest.key!r} to go on with them, or " if manifest.key else ""
+    if manifest.key is None:
         raise GatherError(
-            f"{folder} holds results with the key {manifest.key!r}, and this run has {key!r}. So "
-            f"that old predictions do not pass for new ones, {way_out}use another folder."
+            f"{folder} holds results of a run that had no `resume=`, so it is not known what they "
+            "are of. Delete the folder, or use another."
+        )
+    if manifest.key != key:
+        ours = "no `resume=`" if key is None else f"resume={key!r}"
+        raise GatherError(
+            f"{folder} holds results with the key {manifest.key!r}, and this run has {ours}. So "
+            f"that old predictions do not pass for new ones, pass resume={manifest.key!r} to go on "
+            "with them, or use another folder."
         )
     if manifest.loader != loader:
         raise GatherError(

@@ -13,15 +13,17 @@ from urllib.parse import quote
 from gatherlib.errors import GatherError
 from gatherlib.exchange import engine
 from gatherlib.loading.loader import PreparedLoader
+from gatherlib.passes.labels import Label
 from gatherlib.passes.record import Pass
 from gatherlib.passes.step import Step
 from gatherlib.payload import tally
 from gatherlib.payload.codecs import json_rows
 from gatherlib.payload.containers import Container
 from gatherlib.payload.packing import PackedBatch, pack
+from gatherlib.payload.padding import NO_PADDING
 from gatherlib.payload.tally import Node, Tally
 from gatherlib.payload.tree import Path as FieldPath
-from gatherlib.storage.store import FolderStore
+from gatherlib.storage.pass_store import PassStore
 
 _DELAY_SECONDS = 1.0
 _BYTES_PER_SECOND = 100_000  # Large sums are written less often.
@@ -34,7 +36,7 @@ class SumsStore:
         self, loader: PreparedLoader[Any], folder: Any, key: str | None, name: str | None
     ) -> None:
         own = Path(folder) / ("sums" if name is None else f"sums-{quote(name, safe='')}")
-        self._group, self._folder = loader.group, FolderStore(loader, own, key, None)
+        self._group, self._folder = loader.group, PassStore(loader, own, key, NO_PADDING)
         self._written: dict[FieldPath, Node] = {}
         self._places: list[int] = []
         self._containers: dict[str, Container] = {}
@@ -97,7 +99,7 @@ class SumsStore:
         nodes, places = self._stretch.nodes(), list(self._batches)
         sums = pack({(): [places, tally.as_plain(nodes)]}, places[-1], keep="disk")
         rows = [*(PackedBatch(place, (), []) for place in places[:-1]), sums]
-        self._folder.write_now([(row, self._batches[row.place]) for row in rows])
+        self._folder.write_now([(row, Label(self._batches[row.place])) for row in rows])
         self._written, self._containers = _sum([self._written, nodes]), self.containers()
         self._places += places
         self._stretch, self._batches = Tally(), {}

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from gatherlib.errors import GatherError
+from gatherlib.passes.labels import Label
 from gatherlib.payload.packing import PackedBatch
 from gatherlib.storage import batch_files
 from gatherlib.storage.batch_files import Entry
@@ -23,20 +24,20 @@ class Writer:
         self.entries: list[Entry] = []
         self._folder, self._run_id, self._before_writing = folder, run, before_writing
         self._changed = threading.Condition()
-        self._waiting: list[tuple[PackedBatch, int]] = []
+        self._waiting: list[tuple[PackedBatch, Label]] = []
         self._bytes = 0
         self._due = 0.0
         self._is_flushing = False
         self._thread: threading.Thread | None = None
         self._error: Exception | None = None
 
-    def put(self, part: PackedBatch, fingerprint: int) -> None:
+    def put(self, part: PackedBatch, label: Label) -> None:
         with self._changed:
             self._changed.wait_for(lambda: self._bytes < _WAITING_BYTES or self._error)
             self._raise_error()
             if not self._waiting:
                 self._due = time.monotonic() + _DELAY_SECONDS
-            self._waiting.append((part, fingerprint))
+            self._waiting.append((part, label))
             self._bytes += part.size + _BYTES_PER_BATCH
             self._start()
             if self._bytes >= _FILE_BYTES:
@@ -74,7 +75,7 @@ class Writer:
                     self._bytes -= sum(part.size + _BYTES_PER_BATCH for part, _ in batches)
                 self._changed.notify_all()
 
-    def _next_file(self) -> list[tuple[PackedBatch, int]]:
+    def _next_file(self) -> list[tuple[PackedBatch, Label]]:
         with self._changed:
             if self._error or not self._waiting:
                 self._thread = None

@@ -173,7 +173,7 @@ class Accumulation(Generic[T]):
     def _length(self, epoch: int, earlier: int | None, last: Turn | None) -> int | None:
         if self._given_length is not None and epoch == 0:
             return self._given_length
-        if last:  # It has been drawn whole. A sampler's `len` may be an estimate.
+        if last:  # It has been drawn whole, since a sampler's `len` may be an estimate.
             return last.number + 1
         if samplers.is_stream(self._loader.original):  # A packed stream's `len` is not its length.
             return earlier

@@ -8,7 +8,7 @@ from typing import Any
 from gatherlib.groups import Group
 from gatherlib.integrations.accelerate.dispatching import Dispatcher
 from gatherlib.loading.loader import source_for
-from gatherlib.loading.sources.base import Loaded, LoadFailure, Reading, Source
+from gatherlib.loading.sources.base import Keeps, Loaded, LoadFailure, Reading, Source
 from gatherlib.loading.sources.padding import padded
 from gatherlib.loading.sources.streamed import StreamedSource
 from gatherlib.passes.turns import Batch, Turn
@@ -42,12 +42,13 @@ class AcceleratedSource(Source):
         self.is_read_by_all = not dispatch
         self.pads_batches = even_batches if piece_size else self._inner.pads_batches
 
-    def open(self, is_compared: bool, is_resumable: bool) -> Reading:
+    def open(self, is_compared: bool, is_resumable: bool, keeps: Keeps = None) -> Reading:
         self._inner.is_checked = self.is_checked
         if self._dispatcher and isinstance(self._inner, StreamedSource):
             self._dispatcher.trusts_first_rank |= not self.is_checked
             self._inner.sums_samples = not self._dispatcher.trusts_first_rank
-        return self._changed(self._inner.open(is_compared, is_resumable))
+        keeps = None if self._dispatcher or self._piece_size else keeps
+        return self._changed(self._inner.open(is_compared, is_resumable, keeps))
 
     @contextmanager
     def rehearsal(self) -> Iterator[Reading | None]:

@@ -18,7 +18,7 @@ CAUSES = (
     "Likely causes are `list(set(...))`, an unsorted `os.listdir` or `glob`, and a shuffle or "
     "split without a seed."
 )
-WAY_OUT = "If the data is as you intend, pass `check_data=False` to `prepare`."
+WAY_OUT = "If the data is as you intend, pass `check_data=False`."
 
 _SAMPLES = 8
 _REPEATS = 16

@@ -14,6 +14,9 @@ from gatherlib.payload.rows import common_rows, select_rows
 Loaded: TypeAlias = tuple[Turn, Any]
 """A turn, and its batch as the loader gives it, or a `LoadFailure`."""
 
+Keeps: TypeAlias = Callable[[int], bool] | None
+"""Whether this rank will use the batch at a place. A source may put off its work on the others."""
+
 
 class LoadFailure(list[Exception]):
     """Holds the error that loading a batch raised, until the user's loop asks for that batch."""
@@ -41,7 +44,7 @@ class Source(ABC):
         self.splitters = samplers.splitting_samplers(loader, group.size)
 
     @abstractmethod
-    def open(self, is_compared: bool, is_resumable: bool) -> Reading:
+    def open(self, is_compared: bool, is_resumable: bool, keeps: Keeps = None) -> Reading:
         """Begin a pass. Its fingerprints may be needed, or another process may draw it again."""
 
     def rehearsal(self) -> AbstractContextManager[Reading | None]:

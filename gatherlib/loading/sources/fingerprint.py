@@ -1,18 +1,23 @@
 """Checksums of indices and samples that are equal in every process. They show if ranks differ.
 
-Folders and saved positions hold them, so their values must not change.
+Folders and saved positions hold them, so their values must not change, except `of_samples`.
 """
 
 import inspect
+import marshal
 from array import array
 from collections.abc import Iterator, Mapping, Set, Sized
+from contextlib import suppress
+from itertools import chain
 from numbers import Number
+from operator import itemgetter
 from pathlib import PurePath
 from types import ModuleType
 from typing import Any
 from zlib import crc32
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset
 
@@ -20,6 +25,8 @@ from gatherlib.payload.codecs import dense, irregular
 from gatherlib.payload.containers import children
 
 _MAX_DEPTH = 48
+_SCALARS = frozenset({int, float, str, bytes, bool, type(None)})
+_MOST_COLUMNS = _COLUMN_DEPTH = 8
 
 
 def describe(dataset: Any) -> str:
@@ -46,6 +53,36 @@ def of_indices(indices: Any) -> int:
         return crc32(array("q", indices))
     except (TypeError, OverflowError):  # A data set may have keys of any type.
         return of_value(indices)
+
+
+def of_samples(samples: Any, seed: int = 0, depth: int = 0) -> int:
+    """Like `of_value` for a batch's samples, but field by field, which is many times as fast."""
+    if type(samples) not in (list, tuple) or depth == _COLUMN_DEPTH:
+        return of_value(samples, seed)
+    kinds = set(map(type, samples))
+    if kinds <= _SCALARS:
+        return crc32(marshal.dumps(samples, 2), seed)  # Later versions tell equal strings apart.
+    if kinds == {Tensor}:
+        with suppress(RuntimeError):  # Their shapes differ.
+            return of_value(torch.stack(samples), seed)
+    elif kinds in ({dict}, {list}, {tuple}):
+        seed = crc32(array("q", map(len, samples)), seed)
+        if (columns := _columns_of(samples)) is not None:
+            for column in columns:
+                seed = of_samples(column, seed, depth + 1)
+            return seed
+    return of_value(samples, seed)
+
+
+def _columns_of(samples: Any) -> list[Any] | None:
+    first, is_even = samples[0], len(set(map(len, samples))) == 1
+    if type(first) is not dict:
+        is_record = is_even and len(first) <= _MOST_COLUMNS
+        return list(zip(*samples, strict=True)) if is_record else [list(chain(*samples))]
+    try:
+        return [list(map(itemgetter(key), samples)) for key in sorted(first)] if is_even else None
+    except (KeyError, TypeError):  # Their keys differ, or have no order.
+        return None
 
 
 def of_value(value: Any, seed: int = 0, within: tuple[int, ...] = ()) -> int:

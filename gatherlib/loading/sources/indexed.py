@@ -14,14 +14,15 @@ from gatherlib.errors import GatherError
 from gatherlib.groups import Group
 from gatherlib.loading.sources import fingerprint, samplers, seeding
 from gatherlib.loading.sources.array_batches import ArrayBatches
-from gatherlib.loading.sources.base import Loaded, LoadFailure, Reading, Source
+from gatherlib.loading.sources.base import Keeps, Loaded, LoadFailure, Reading, Source
 from gatherlib.loading.sources.collating import CountingCollate, Shortened
 from gatherlib.loading.sources.copying import clone_loader, copy_indices
 from gatherlib.loading.sources.padding import PaddingCollate, padded
 from gatherlib.loading.sources.random_state import draw_seed
+from gatherlib.passes.seeds import batch_seed
 from gatherlib.passes.turns import Batch, Turn
 
-# How far to draw ahead, in samples. Most passes are drawn whole, but a sampler may be endless.
+# How far a pass may be drawn ahead, in samples. A sampler may be endless.
 _AHEAD_WITH_LENGTH = 1 << 22
 _AHEAD_WITHOUT_LENGTH = 1 << 16
 
@@ -55,7 +56,7 @@ class IndexedSource(Source):
         self._persistent: DataLoader[Any] | None = None
         self._passes = self._seed = 0
 
-    def open(self, is_compared: bool, is_resumable: bool) -> Reading:
+    def open(self, is_compared: bool, is_resumable: bool, keeps: Keeps = None) -> Reading:
         generator = self.loader.generator or torch.default_generator
         before = generator.get_state()
 
@@ -100,7 +101,7 @@ class IndexedSource(Source):
             if self.loader.num_workers:
                 indices = iter(self._sampler)
         else:  # With persistent workers, DataLoader draws no seed for a later pass.
-            self._seed = seeding.batch_seed(self._seed, -2)
+            self._seed = batch_seed(self._seed, -2)
         # Some samplers are their own iterator, and start again at each `iter`.
         return map(next, repeat(indices))
 
@@ -124,11 +125,11 @@ class IndexedSource(Source):
         def indices_of(batch: Batch) -> Any:
             indices = padded(batch.content, batch.rows and pad_to)
             if may_draw and loader.num_workers:
-                return seeding.SeededIndex(seeding.batch_seed(pass_seed, batch.place), indices)
+                return seeding.SeededIndex(batch_seed(pass_seed, batch.place), indices)
             return indices
 
         def next_seeded(batch: Batch) -> Any:
-            with seeding.seeded(seeding.batch_seed(pass_seed, batch.place)):
+            with seeding.seeded(batch_seed(pass_seed, batch.place)):
                 return next(loaded)
 
         loaded = self._iterate(map(indices_of, batches))

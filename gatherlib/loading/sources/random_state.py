@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from gatherlib.groups import devices
+from gatherlib.loading.sources import numpy_state
 
 
 class Rng(NamedTuple):
@@ -51,6 +52,23 @@ def draw_seed(generator: torch.Generator | None = None) -> int:
     """The draw with which DataLoader seeds its workers, and RandomSampler its shuffle."""
     device = generator.device if generator else "cpu"
     return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
+
+
+def torch_state() -> bytearray:
+    return bytearray(torch.default_generator.get_state().numpy())
+
+
+def global_rngs() -> list[Rng]:
+    """Return those that code draws from when it names none, with the device's if it is in use."""
+    return [*rngs_in([]), *filter(None, [device_rng()])]
+
+
+def draws(action: Callable[[], object]) -> bool:
+    """Run `action`, and return whether it has drawn from a global generator."""
+    rngs = global_rngs()
+    before = states_of(rngs)
+    action()
+    return states_of(rngs) != before
 
 
 def states_of(rngs: list[Rng]) -> list[Any]:
@@ -134,28 +152,16 @@ def _as_rng(value: Any) -> Rng | None:
         isinstance(value, random.Random) and not isinstance(value, random.SystemRandom)
     ):
         return Rng(value.getstate, value.setstate)
-    if value is np.random or isinstance(value, np.random.RandomState):
+    if value is np.random:
+        return Rng(numpy_state.get_global, numpy_state.set_global)
+    if isinstance(value, np.random.RandomState):
         return Rng(
-            lambda: _without_arrays(value.get_state(legacy=False)),
-            lambda state: value.set_state(_with_arrays(state)),
+            lambda: numpy_state.without_arrays(value.get_state(legacy=False)),
+            lambda state: value.set_state(numpy_state.with_arrays(state)),
         )
     if isinstance(value, np.random.Generator):
         return Rng(
-            lambda: _without_arrays(value.bit_generator.state),
-            lambda state: setattr(value.bit_generator, "state", _with_arrays(state)),
+            lambda: numpy_state.without_arrays(value.bit_generator.state),
+            lambda state: setattr(value.bit_generator, "state", numpy_state.with_arrays(state)),
         )
     return None
-
-
-def _without_arrays(state: Any) -> Any:
-    """NumPy's states hold arrays, which `==` cannot compare."""
-    if isinstance(state, dict):
-        return {key: _without_arrays(value) for key, value in state.items()}
-    return (state.dtype.str, state.tobytes()) if isinstance(state, np.ndarray) else state
-
-
-def _with_arrays(state: Any) -> Any:
-    if isinstance(state, dict):
-        return {key: _with_arrays(value) for key, value in state.items()}
-    # A list, because NumPy reads a state item by item, which is slow for an array.
-    return np.frombuffer(state[1], state[0]).tolist() if isinstance(state, tuple) else state

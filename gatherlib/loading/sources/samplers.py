@@ -12,6 +12,7 @@ from torch.utils.data import (
     DataLoader,
     DistributedSampler,
     IterableDataset,
+    RandomSampler,
     Sampler,
     SequentialSampler,
 )
@@ -103,6 +104,13 @@ def has_fixed_order(loader: Any) -> bool:
     sampler = sampler_of(loader)
     is_unshuffled = type(sampler) is DistributedSampler and not sampler.shuffle
     return is_unshuffled or type(sampler) in (SequentialSampler, range, list, tuple)
+
+
+def is_quick(loader: Any) -> bool:
+    """Whether it is plain that the sampler does all its work, and its draws, at its start."""
+    batcher = loader.batch_sampler
+    is_stock = has_fixed_order(loader) or type(sampler_of(loader)) is RandomSampler
+    return is_stock and (batcher is None or type(batcher) in (BatchSampler, list, tuple))
 
 
 def has_true_length(sampler: Any) -> bool:

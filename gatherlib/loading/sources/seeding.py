@@ -16,18 +16,10 @@ from torch.utils.data import (
     get_worker_info,
 )
 
-from gatherlib.loading.sources import random_state
+from gatherlib.groups import devices
+from gatherlib.loading.sources import numpy_state, random_state
 
 _PLAIN_DATA = (range, list, tuple, dict, torch.Tensor, np.ndarray, TensorDataset)
-_MASK = (1 << 64) - 1
-
-
-def batch_seed(pass_seed: int, place: int) -> int:
-    """Return a 63-bit seed. The bits are mixed, since torch and NumPy use only the low 32."""
-    seed = (pass_seed + (place + 1) * 0x9E3779B97F4A7C15) & _MASK  # SplitMix64
-    seed = (seed ^ seed >> 30) * 0xBF58476D1CE4E5B9 & _MASK
-    seed = (seed ^ seed >> 27) * 0x94D049BB133111EB & _MASK
-    return (seed ^ seed >> 31) >> 1
 
 
 def may_draw(dataset: Any, collate: Any) -> bool:
@@ -46,30 +38,34 @@ def may_draw(dataset: Any, collate: Any) -> bool:
 def seed_globals(seed: int) -> None:
     """Seed torch's CPU generator, NumPy and `random`, so that no two give the same numbers."""
     torch.default_generator.manual_seed(seed)
-    np.random.seed(seed >> 31)
+    # All three are Mersenne Twisters, and torch and NumPy start them alike from one seed.
+    np.random.seed((seed ^ 0x5BD1E995) & 0xFFFFFFFF)
     random.seed(seed)
+
+
+def seed_all(seed: int) -> None:
+    """Like `seed_globals`, and also seed this rank's accelerator if that is in use."""
+    seed_globals(seed)
+    if not get_worker_info() and devices.in_use():
+        random_state.seed_device(seed)
 
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Draw from `seed` in the block, and from where they were after it."""
     of_torch, of_random = torch.default_generator.get_state(), random.getstate()
-    of_numpy: Any = np.random.get_state(legacy=False)
+    of_numpy = numpy_state.get_global()
     device = None if get_worker_info() else random_state.device_rng()
     of_device = device and device.get()
     try:
-        seed_globals(seed)
-        if device:
-            random_state.seed_device(seed)
+        seed_all(seed)
         yield
     finally:
         if device:
             device.set(of_device)
         torch.default_generator.set_state(of_torch)
         random.setstate(of_random)
-        if of_numpy["bit_generator"] == "MT19937":  # NumPy reads a list three times as fast.
-            of_numpy["state"]["key"] = of_numpy["state"]["key"].tolist()
-        np.random.set_state(of_numpy)
+        numpy_state.set_global(of_numpy)
 
 
 class SeededIndex(NamedTuple):

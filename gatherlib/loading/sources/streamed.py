@@ -1,54 +1,21 @@
 """Streams: the batches are read in order, and each rank keeps its own."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from itertools import islice
 from types import FunctionType
 from typing import Any
 
-from torch.utils.data import default_collate, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
 from gatherlib.groups import Group
 from gatherlib.loading.sources import fingerprint, samplers
-from gatherlib.loading.sources.base import Loaded, Reading, Source
-from gatherlib.loading.sources.collating import CountingCollate, Shortened
+from gatherlib.loading.sources.base import Keeps, Loaded, Reading, Source
 from gatherlib.loading.sources.copying import clone_loader, copy_batch
-from gatherlib.loading.sources.padding import PaddingCollate
+from gatherlib.loading.sources.random_state import draw_seed
+from gatherlib.loading.sources.recording import Recorder, Uncollated
 from gatherlib.passes.turns import Batch, Turn
 from gatherlib.payload.rows import common_rows
-
-
-@dataclass
-class _Recorder:
-    """Wraps `collate_fn`: the one place, in a worker too, that sees a batch's samples."""
-
-    collate: Callable[[Any], Any]
-    batched: bool
-    pad_to: int | None
-    compared: bool = False
-    summed: bool = False
-
-    def __call__(self, samples: Any) -> Batch:
-        mark = fingerprint.of_value(samples) if self.compared else 0
-        is_counted = self.batched and isinstance(samples, list)
-        total = (
-            sum(map(fingerprint.of_value, samples if is_counted else [samples]))
-            if self.summed
-            else 0
-        )
-        rows = len(samples) if is_counted else None  # Before `collate`, which may change its list
-        size: int | None
-        if rows and self.pad_to:
-            batch, size = PaddingCollate(self.collate, self.pad_to)(samples), max(rows, self.pad_to)
-        elif rows and self.collate not in (default_collate, list):
-            batch = CountingCollate(self.collate)(samples)
-            batch, rows = batch if type(batch) is Shortened else (batch, rows)
-            size = rows
-        else:
-            batch, size = self.collate(samples), rows
-        # Later batches are read before this one is used.
-        is_fresh = self.collate is default_collate or get_worker_info()
-        return Batch(batch if is_fresh else copy_batch(batch), rows, size, mark, 0, total)
 
 
 class StreamedSource(Source):
@@ -59,10 +26,10 @@ class StreamedSource(Source):
 
     def __init__(self, loader: Any, group: Group, even_batches: bool) -> None:
         super().__init__(loader, group)
-        self._recorder: _Recorder | None = None
+        self._recorder: Recorder | None = None
         if samplers.is_stock(loader):
             pad_to = loader.batch_size if even_batches else None
-            self._recorder = _Recorder(loader.collate_fn, loader.batch_sampler is not None, pad_to)
+            self._recorder = Recorder(loader.collate_fn, loader.batch_sampler is not None, pad_to)
             self._recorded = clone_loader(loader, collate_fn=self._recorder)
             self.pads_batches = bool(pad_to)
         # What has been read ahead, and not yet yielded on any rank
@@ -70,14 +37,14 @@ class StreamedSource(Source):
         self._left_over: deque[Batch] = deque()
         self._state: Any = None
 
-    def open(self, is_compared: bool, is_resumable: bool) -> Reading:
+    def open(self, is_compared: bool, is_resumable: bool, keeps: Keeps = None) -> Reading:
         self._left_over.extendleft(batch for batch, _ in reversed(self._ahead) if batch)
         ahead = self._ahead = deque()
         self._state = None
         is_iterator, has_state = _goes_on(self.loader), hasattr(self.loader, "state_dict")
 
         def batches() -> Iterator[Batch]:
-            for place, batch in enumerate(self._read(is_compared)):
+            for place, batch in enumerate(self._read(is_compared, is_resumable, keeps)):
                 batch = batch._replace(place=place)
                 if is_iterator or has_state:
                     state = self.loader.state_dict() if has_state else None
@@ -89,6 +56,9 @@ class StreamedSource(Source):
             for turn in turns:
                 while ahead and used < (turn.batches_dealt or 0):
                     used, self._state = used + 1, ahead.popleft()[1]
+                if type(turn.batch.content) is Uncollated and not turn.idle:
+                    batch = turn.batch.content.collate()._replace(place=turn.batch.place)
+                    turn = turn._replace(batch=batch)
                 yield turn, turn.batch.content
             self._state = None
 
@@ -97,18 +67,45 @@ class StreamedSource(Source):
     def state_dict(self) -> Any:
         return super().state_dict() if self._state is None else self._state
 
-    def _read(self, is_compared: bool) -> Iterator[Batch]:
+    def _read(self, is_compared: bool, is_resumable: bool, keeps: Keeps) -> Iterator[Batch]:
         while self._left_over:
             yield self._left_over.popleft()
         if self._recorder:
-            self._recorder.compared, self._recorder.summed = is_compared, self.sums_samples
-            yield from self._recorded
+            mark: Any = fingerprint.of_value if is_resumable else fingerprint.of_samples
+            keeps = None if self.loader.num_workers else keeps
+            self._recorder.begin(mark if is_compared else None, self.sums_samples, keeps)
+            yield from (
+                map(self._recorder, _lists(self.loader))
+                if _is_simple(self.loader)
+                else self._recorded
+            )
             return
         is_stored = isinstance(self.loader, (list, tuple))
         for content in self.loader if is_stored else map(copy_batch, self.loader):
             rows = common_rows(content)
             mark = is_compared and fingerprint.of_value(content)
             yield Batch(content, rows, rows, mark, 0, mark)
+
+
+def _is_simple(loader: Any) -> bool:
+    """Whether all that it does is to cut a stream into lists, which `_lists` does faster."""
+    is_here = type(loader) is DataLoader and not (loader.num_workers or loader.pin_memory)
+    is_stream = isinstance(loader.dataset, IterableDataset)
+    return (
+        is_here
+        and is_stream
+        and bool(loader.batch_size)
+        and not isinstance(loader.dataset, IterDataPipe)
+    )
+
+
+def _lists(loader: DataLoader[Any]) -> Iterator[list[Any]]:
+    draw_seed(loader.generator)  # As DataLoader does
+    samples, size = iter(loader.dataset), loader.batch_size
+    while len(batch := list(islice(samples, size))) == size:
+        yield batch
+    if batch and not loader.drop_last:
+        yield batch
 
 
 def _goes_on(loader: Any) -> bool:

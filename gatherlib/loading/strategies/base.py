@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gatherlib.groups import Group
 from gatherlib.loading.resume import Resume
-from gatherlib.loading.sources.base import Loaded, Reading, Source
+from gatherlib.loading.sources.base import Keeps, Loaded, Reading, Source
 from gatherlib.passes.turns import Turn
 
 Draw = Callable[[Iterator[Turn]], tuple[Iterator[Turn], Turn | None]]
@@ -23,9 +23,20 @@ class Dealt(NamedTuple):
 class Strategy(ABC):
     shares_data = True
     """Whether all ranks draw the same batches."""
+    has_rounds = False
+    """Whether each rank knows the others' batches of a round."""
 
     def __init__(self, group: Group, source: Source, even_steps: bool) -> None:
         self.group, self.source, self.even_steps = group, source, even_steps
+
+    @property
+    def needs_the_end(self) -> bool:
+        """Whether the whole pass is to be drawn at its start."""
+        return False
+
+    def keeps(self, resume: Resume) -> Keeps:
+        """Return a test for the places of this rank's real batches, if they are known by then."""
+        return None
 
     @abstractmethod
     def deal(self, name: str, reading: Reading, resume: Resume, draw: Draw) -> Dealt:

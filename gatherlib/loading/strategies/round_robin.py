@@ -3,12 +3,22 @@
 from collections.abc import Iterable
 
 from gatherlib.loading.resume import Resume
-from gatherlib.loading.sources.base import Reading
+from gatherlib.loading.sources.base import Keeps, Reading
 from gatherlib.loading.strategies.base import Dealt, Draw, Strategy
 from gatherlib.passes.turns import Batch, deal, steps_for
 
 
 class RoundRobin(Strategy):
+    has_rounds = True
+
+    @property
+    def needs_the_end(self) -> bool:
+        return not self.even_steps  # A gather in the loop is refused unless the last round is full.
+
+    def keeps(self, resume: Resume) -> Keeps:
+        rank, size = self.group.rank, self.group.size
+        return None if resume.stored else lambda place: place % size == rank
+
     def deal(self, name: str, reading: Reading, resume: Resume, draw: Draw) -> Dealt:
         rank, size = self.group.rank, self.group.size
         turns = deal(

@@ -14,6 +14,7 @@ from gatherlib.passes.turns import Batch, Turn, deal, samples_in
 
 class Sharded(Strategy):
     shares_data = False
+    needs_the_end = True  # To check that the parts do not overlap
     _lengths: list[Any]
 
     def deal(self, name: str, reading: Reading, resume: Resume, draw: Draw) -> Dealt:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import pairwise
 
 from gatherlib.errors import ArgumentError
+from gatherlib.loading.resume import Resume
 from gatherlib.loading.sources import samplers
 from gatherlib.loading.strategies.round_robin import RoundRobin
 from gatherlib.passes.turns import Batch
@@ -13,6 +14,11 @@ _MOST_HELD_PER_RANK = 4
 
 
 class SplitLast(RoundRobin):
+    needs_the_end = True  # To refuse at once what cannot be cut
+
+    def keeps(self, resume: Resume) -> None:
+        return None
+
     def batches_to_deal(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """Raises ArgumentError if the last batches have too few samples to be cut."""
         ranks, count, spare = self.group.size, 0, 0

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from gatherlib.errors import ArgumentError
 from gatherlib.payload.codecs.dense import Array
+from gatherlib.payload.padding import NO_PADDING, Padding
+from gatherlib.payload.tree import Path
 
 
 class Lowered(NamedTuple):
@@ -62,12 +64,12 @@ def lower(value: Tensor | Array, rows: slice | None = None) -> Lowered:
     return Lowered("sparse", (coo.indices(), coo.values(), tuple(coo.shape)), layout, blocksize)
 
 
-def join(values: list[Lowered], pad_value: Any = None) -> Tensor | Array:
+def join(values: list[Lowered], padding: Padding = NO_PADDING, path: Path = ()) -> Tensor | Array:
     """Join values of one description along dimension 0."""
     family, _, layout, blocksize = values[0]
     parts = [value.parts for value in values]
     if family == "array":
-        return _join_arrays([np.atleast_1d(part) for part in parts], pad_value)
+        return _join_arrays([np.atleast_1d(part) for part in parts], padding, path)
     if family == "nested":
         rows = [row for part in parts for row in part]
         return torch.nested.nested_tensor(rows, layout=getattr(torch, layout))
@@ -79,7 +81,8 @@ def join(values: list[Lowered], pad_value: Any = None) -> Tensor | Array:
     return whole.to_mkldnn() if family == "mkldnn" else whole
 
 
-def _join_arrays(arrays: list[Array], pad_value: Any) -> Array:
+def _join_arrays(arrays: list[Array], padding: Padding, path: Path) -> Array:
+    pad_value = padding.value_for(path)
     numpy: Any = np.ma if isinstance(arrays[0], np.ma.MaskedArray) else np
     widest = tuple(map(max, zip(*(array.shape[1:] for array in arrays), strict=True)))
 
@@ -89,7 +92,7 @@ def _join_arrays(arrays: list[Array], pad_value: Any) -> Array:
         is_text = array.dtype.kind in "US"
         dtype = np.result_type(array, np.asarray(pad_value)) if is_text else array.dtype
         canvas = numpy.array(np.full((len(array), *widest), pad_value, dtype))
-        canvas[tuple(map(slice, array.shape))] = array
+        canvas[padding.place_for(path, array.shape)] = array
         return canvas
 
     joined: Array = numpy.concatenate([padded(array) for array in arrays])

@@ -32,12 +32,12 @@ def mapped(function, items, **options):
     return lambda clock: clock.call(gatherlib.map_batches, function, items, **options)
 
 
-@case("FLAN-T5 on 192 prompts of skewed lengths, through `map_batches`", "gloo2", rounds=3)
+@case("FLAN-T5 on 384 prompts of skewed lengths, through `map_batches`", "gloo2", rounds=3)
 def skewed(job):
     name = "google/flan-t5-small"
     model, encode = pretrained(job, transformers.AutoModelForSeq2SeqLM, name)
     dice = random.Random(0)
-    counts = [min(1 + int(dice.lognormvariate(1, 1)), 40) for _ in range(192)]
+    counts = [min(1 + int(dice.lognormvariate(1, 1)), 40) for _ in range(384)]
     prompts = [f"Summarize: {' '.join(dice.choices(SENTENCES, k=count))}" for count in counts]
 
     def generate(batch):

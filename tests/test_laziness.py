@@ -23,9 +23,11 @@ class Counted:
         return self.batches
 
     def __iter__(self):
-        for self.drawn in range(self.batches):
-            time.sleep(self.seconds) if self.seconds else None
-            yield [self.drawn]
+        for index in range(self.batches):
+            self.drawn = index
+            if self.seconds:
+                time.sleep(self.seconds)
+            yield [index]
 
 
 @pytest.mark.ranks(1, 3)

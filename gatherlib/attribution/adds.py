@@ -8,6 +8,8 @@ from gatherlib.errors import GatherError
 from gatherlib.passes.record import Pass
 from gatherlib.passes.step import Step
 
+_PER_KEY = "For a mean per key, use one Mean with `by=`. To skip a batch, add a count of 0."
+
 _log = logging.getLogger("gatherlib")
 
 
@@ -117,8 +119,8 @@ class AddTracker:
         if self._once and self._real_batches != record.real_batches:
             raise GatherError(
                 f"This {self._owner} was given {self._real_batches} of this rank's "
-                f"{record.real_batches} batches. Call `add` for every batch, or pass "
-                "`partial=True` to get those that it has."
+                f"{record.real_batches} batches. Call `add` for every batch. "
+                + (_PER_KEY if self._owner == "Mean" else "`partial=True` gives those that it has.")
             )
 
     def record(self) -> Pass:

@@ -80,12 +80,12 @@ class Sums(Accumulator):
         group, store = self._group, self._store
         own: list[dict[Path, Node]] = []
 
-        def outline() -> tuple[bool | None, dict[Path, Node] | None, list[int]]:
-            own.append(store.nodes(self._adds.record()) if store else self._tally.nodes())
+        def offer() -> tuple[bool | None, dict[Path, Node] | None, list[int]]:
+            own.append(store.nodes(is_whole=not partial) if store else self._tally.nodes())
             is_small = tally.size_of(own[0]) * group.size <= _BYTES_AT_ONCE
             return self._has_keys, own[0] if is_small else None, store.places() if store else []
 
-        shared = engine.share_result(group, call, self._checked(call, partial, outline))
+        shared = engine.share_result(group, call, self._checked(call, partial, offer))
         has_keys, tallies, places = zip(*shared, strict=True)
         if {True, False} <= set(has_keys):
             raise RankMismatchError("Some ranks have passed `by=`, and others have not.")
@@ -148,12 +148,19 @@ def _by_rank_or_earlier(ranks: int) -> Any:
 def _keys(by: Any) -> list[Hashable]:
     is_sequence = isinstance(by, (list, tuple)) or getattr(by, "ndim", 0) == 1
     keys = by.tolist() if hasattr(by, "tolist") else by
-    keys = [key.item() if hasattr(key, "item") else key for key in keys] if is_sequence else None
+    keys = list(map(_plain, keys)) if is_sequence else None
     if keys is None or not all(isinstance(key, Hashable) for key in keys):
         raise ArgumentError(
             f"`by` must be a list, array or tensor with a key for each sample, not {by!r:.80}."
         )
     return keys
+
+
+def _plain(key: Any) -> Any:
+    """Two tensors are never one key, even if they are equal."""
+    if type(key) is tuple:
+        return tuple(map(_plain, key))
+    return key.item() if hasattr(key, "item") else key
 
 
 def _never(container: Any, path: Path) -> bool:

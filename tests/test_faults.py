@@ -300,11 +300,12 @@ def test_a_loading_error_before_a_barrier_is_named_on_the_other_ranks(kind):
             gathered(prepare(DataLoader(dataset, 2), sharded=True))
         except ZeroDivisionError:
             torch.distributed.barrier()
-        except gatherlib.RankLostError as error:
+        except gatherlib.GatherError as error:
             return str(error)
 
     messages = run_on_ranks(3, body, limit=10, silent=[1])
-    assert "Rank 1 could not load a batch, and has not gone on: ZeroDiv" in str(messages)
+    cause = "Rank 1 could not load a batch, and has not gone on" if kind is Mapped else "rank 1"
+    assert f"{cause}: ZeroDiv" in str(messages)
 
 
 @pytest.mark.slow

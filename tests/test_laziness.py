@@ -2,6 +2,7 @@
 
 import random
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from torch.utils.data import DataLoader
 from gatherlib import gather_for_metrics, prepare
 from gatherlib.loading.sources import fingerprint, numpy_state
 
-from ranks import rank, refused, run_on_ranks, seed_all
+from ranks import everyones, rank, refused, run_on_ranks, seed_all
 from samples import Drawn, Stream, collected, flat, gathered
 
 
@@ -42,11 +43,12 @@ def test_the_start_of_a_pass_does_not_draw_it_whole(ranks):
 
 
 @pytest.mark.ranks(2)
-def test_ranks_whose_samplers_differ_in_speed_compare_what_all_have_drawn():
-    sampler = Counted(31, seconds=0.01 * rank())
+@pytest.mark.parametrize("all_are_slow", [False, True])
+def test_slow_samplers_are_drawn_equally_far(all_are_slow):
+    sampler = Counted(31, seconds=0.01 * (all_are_slow or rank()))
     loader = prepare(DataLoader(range(31), batch_sampler=sampler))
     next(iter(loader))
-    assert sampler.drawn <= 4 or rank() == 0
+    assert everyones(sampler.drawn) == [4 if all_are_slow else 30] * 2
     assert gathered(loader) == list(range(31))
 
 
@@ -85,20 +87,36 @@ def test_a_rank_collates_only_the_first_batch_of_a_stream_and_its_own():
     assert seen == [[0, 3, 6, 9], [0, 1, 4, 7, 9], [0, 2, 5, 8, 9]][rank()]
 
 
-@pytest.mark.parametrize("kind", ["always", "some batches", "own generator"])
+@pytest.mark.parametrize("kind", ["always", "some batches", "own generator", "nested"])
 def test_a_streams_random_collate_gives_the_same_on_any_ranks(kind):
     def job():
         own = np.random.default_rng(0)
+        held = SimpleNamespace(parts=[SimpleNamespace(rng=random.Random(0))])
         collate = {
             "always": lambda x: [random.random()],
             "some batches": lambda x: [random.random() if x[0] > 4 else 0],
             "own generator": lambda x: [own.random()],
+            "nested": lambda x: [held.parts[0].rng.random()],
         }[kind]
         loader = prepare(DataLoader(Stream(range(20)), 2, collate_fn=collate))
         return flat(gather_for_metrics(batch) for batch in loader)
 
     want = run_on_ranks(1, job)[0]
     assert run_on_ranks(3, job)[2] == want and len(set(want)) >= 8
+
+
+@pytest.mark.ranks(1)
+def test_persistent_workers_checksum_a_stream_for_a_later_folder(tmp_path):
+    def loader(start):
+        stream = Stream(range(start, start + 4))
+        prepared = prepare(DataLoader(stream, 2, num_workers=1, persistent_workers=True))
+        list(prepared)
+        return prepared
+
+    for _ in range(2):
+        assert collected(loader(0), folder=tmp_path, resume="a").tolist() == [0, 1, 2, 3]
+    with refused("other samples"):
+        collected(loader(9), folder=tmp_path, resume="a")
 
 
 def test_the_quick_checksum_sees_every_field_but_not_the_order_of_keys():

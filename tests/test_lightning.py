@@ -2,6 +2,9 @@
 
 import os
 import sys
+import warnings
+from collections import Counter
+from types import SimpleNamespace
 
 import lightning
 import pytest
@@ -121,6 +124,85 @@ def test_validation_test_and_predict(name, limit):
         assert part == wanted
     assert got[1][:3] == got[2][:3] == want[:3] and got[1][3] == []
     assert sorted(batch for own in got.values() for batch in own[4]) == sorted(want[4])
+
+
+class Counting(lightning.Callback):
+    def __init__(self):
+        self.rows = torchmetrics.SumMetric()
+
+    def on_test_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        self.rows.update(len(batch))
+
+    def on_test_epoch_end(self, trainer, module):
+        module.log("callback", self.rows.compute())
+
+
+class Keeping(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.tracker = torchmetrics.MetricTracker(torchmetrics.SumMetric(), maximize=True)
+        self.rare, self.ids = torchmetrics.MeanMetric(), torchmetrics.CatMetric()
+        self.plain = {"rows": torchmetrics.SumMetric()}
+        self.count, self.total, self.outputs = 0, torch.zeros(()), []
+        self.meter, self.seen = SimpleNamespace(count=0), Counter()
+
+    def on_test_epoch_start(self):
+        self.tracker.increment()
+        self.late = torchmetrics.SumMetric()
+
+    def test_step(self, batch):
+        if not hasattr(self, "lazy"):
+            self.lazy = torchmetrics.SumMetric()
+        for metric in (self.tracker, self.late, self.lazy, self.plain["rows"]):
+            metric.update(len(batch))
+        self.count, self.meter.count = self.count + len(batch), self.meter.count + len(batch)
+        self.total += batch.sum()
+        self.outputs.append(batch), self.seen.update(batch.tolist()), self.ids.update(batch)
+        self.log("weighed", batch.float().mean(), batch_size=int((batch < 16).sum()))
+        if 20 in batch:
+            self.rare.update(batch)
+            self.log("rare", self.rare)
+
+    def on_test_epoch_end(self):
+        for name in ("tracker", "late", "lazy"):
+            self.log(name, getattr(self, name).compute())
+        self.log("plain", self.plain["rows"].compute())
+        own = self.count, self.total, self.meter.count, self.seen.total(), len(self.outputs)
+        for number, value in enumerate(own):
+            self.log(f"own {number}", float(value), sync_dist=True, reduce_fx="sum")
+
+
+def test_what_a_module_keeps_by_itself_leaves_out_the_filler():
+    def job(make, cls):
+        module, loader = Keeping(), DataLoader(range(40), batch_size=16)
+        results = make(cls, callbacks=[Counting()]).test(module, loader, verbose=False)
+        return results[0] | {"ids": sorted(module.ids.compute().tolist())}
+
+    want = on_devices(1, lambda make: job(make, lightning.Trainer))[0]
+    assert len(want) == 13
+    for got in on_devices(2, lambda make: job(make, Trainer)).values():
+        assert got == want
+
+
+def test_a_ranks_own_value_is_warned_of_and_an_uneven_all_gather_is_refused():
+    class Gathering(Keeping):
+        def on_test_epoch_end(self):
+            self.log("own", float(self.count))
+            if self.gathers:
+                self.all_gather(torch.cat(self.outputs))
+
+    def job(make):
+        module, loader = Gathering(), DataLoader(range(40), batch_size=16)
+        module.gathers = False
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            make(Trainer).test(module, loader, verbose=False)
+        module.gathers = True
+        with refused("as many rows on each rank"):
+            make(Trainer).test(module, loader, verbose=False)
+        return any("different values for own" in str(x.message) for x in caught)
+
+    assert on_devices(2, job) == {0: True, 1: False}
 
 
 def test_training_stays_lightnings():

@@ -42,6 +42,10 @@ def sampled(words):
     return [{"word": w, "noise": x} for w, x in zip(words, noise.tolist(), strict=True)]
 
 
+def augmented(word):
+    return word + "y" * random.randrange(9) if word > "09" else word
+
+
 class Recorded:
     def __init__(self, function, fails_at=None):
         self.function, self.fails_at, self.batches = function, fails_at, []
@@ -83,6 +87,13 @@ def test_kinds_of_input_and_output():
     got = map_batches(lambda x: x + 1, range(5), batch_size=2, collate_fn=default_collate, dst=1)
     assert got is None if rank() == 0 else got.tolist() == [1, 2, 3, 4, 5]
     assert map_batches(torch.sum, DataLoader(range(5), 2)).tolist() == [1, 5, 4]
+    assert map_batches(upper, dict(enumerate(WORDS)).values()) == upper(WORDS)
+    pairs = map_batches(lambda x: tuple(zip(*enumerate(x), strict=True)), WORDS[:3], batch_size=2)
+    assert pairs == ((0, 1, 0), tuple(WORDS[:3]))
+    boxes = [{"box": [i, i + 10]} for i in range(4)]
+    assert_same(
+        map_batches(dict, boxes, batch_size=2, collate_fn=default_collate), default_collate(boxes)
+    )
     assert map_batches(lambda words: None, WORDS) is None
 
 
@@ -97,9 +108,11 @@ def test_bad_input_is_refused_and_the_group_goes_on():
         ((upper, WORDS), {"sort_by": lambda word: 1 / (word != WORDS[20])}, "sort_by.*item 20"),
         ((upper, WORDS), {"sort_by": lambda word: None}, "must return a number"),
         ((upper, WORDS), {"pad_side": "top"}, "pad_side"),
+        ((abs, WORDS), {"dst": 2}, "`dst` must be"),
         ((upper, WORDS), {"resume": "a"}, "needs `folder=`"),
         ((upper, DataLoader(WORDS)), {"sort_by": len}, "makes its own batches"),
         ((lambda words: words[:2], WORDS), {"batch_size": 3}, r"items \[0, 1, 2\].*has 2 rows"),
+        ((upper, iter(WORDS)), {}, "yields strings"),
         ((len, WORDS), {}, "one row for each item.*scalar"),
     ]:
         with refused(message):
@@ -112,7 +125,7 @@ def test_sampling_is_the_same_on_any_ranks_and_leaves_the_users_numbers(kind):
     def job():
         data, options = {
             "items": (WORDS, {"batch_size": 4, "sort_by": len}),
-            "augmented": (Mapped(WORDS, lambda word: f"{word}{random.random()}"), {}),
+            "augmented": (Mapped(WORDS, augmented), {"batch_size": 2, "sort_by": len}),
             "loader": (DataLoader(WORDS, 4, shuffle=True), {}),
             "stream": (Stream(WORDS), {"batch_size": 4}),
         }[kind]
@@ -131,7 +144,8 @@ def test_sampling_is_the_same_on_any_ranks_and_leaves_the_users_numbers(kind):
 def test_sampling_twice_with_one_seed_is_warned_of(caplog):
     assert map_batches(upper, WORDS) == map_batches(upper, WORDS) and not caplog.text
     assert map_batches(sampled, WORDS) == map_batches(sampled, WORDS)
-    assert caplog.text.count("samples the same answers") == 1
+    one, other = (map_batches(sampled, WORDS[i : i + 1])[0]["noise"] for i in range(2))
+    assert one != other and caplog.text.count("samples the same answers") == 1
 
 
 @pytest.mark.ranks(3)
@@ -146,10 +160,34 @@ def test_a_failure_on_one_rank_stops_all(make):
 
 
 @pytest.mark.ranks(2)
+def test_a_slow_batch_elsewhere_does_not_cost_the_group(monkeypatch):
+    monkeypatch.setattr(alarm, "_SHARDED_SECONDS", 0.01)
+    with refused("ZeroDivisionError"):
+        map_batches(Recorded(lambda batch: (time.sleep(0.7), batch)[1], fails_at=0), range(4))
+    assert map_batches(upper, WORDS) == upper(WORDS)
+
+
+@pytest.mark.ranks(1)
+def test_a_side_for_each_field_of_a_tuple_is_stored(tmp_path):
+    def ids(batch):
+        return (torch.ones(1, batch[0]),) * 2
+
+    got = resumed(
+        tmp_path, [1, 2], ids, batch_size=1, sort_by=None, pad_value=0, pad_side={0: "left"}
+    )
+    assert [x[0].tolist() for x in got] == [[0, 1], [1, 0]]
+    assert_same(Results(tmp_path).read(), got)
+
+
+@pytest.mark.ranks(2)
 def test_a_failure_with_sharded_data_or_a_sample_that_raises():
     own = gatherlib.prepare(DataLoader(range(rank(), 40, 2), 2), sharded=True)
     with refused("ZeroDivisionError"):
         map_batches(Recorded(lambda batch: batch, fails_at=7), own)
+    broken = Stream(Mapped(range(rank(), 40, 2), lambda i: i + 0 // (i - 7)))
+    broken.items = map(broken.items.__getitem__, range(20))
+    with refused("ZeroDivisionError"):
+        map_batches(abs, gatherlib.prepare(DataLoader(broken, 2), sharded=True))
     with refused("loaded a batch.*ZeroDivisionError"):
         map_batches(abs, DataLoader(Mapped(range(40), lambda i: 1 / (i - 7)), 2))
     assert map_batches(upper, WORDS) == upper(WORDS)
@@ -175,7 +213,7 @@ def test_fsdp_and_a_failure_that_leaves_the_others_in_its_collectives(monkeypatc
         fully_shard(part, mesh=init_device_mesh("cpu", (3,)))
     predict = torch.no_grad()(lambda rows: model(inputs[[row % 3 for row in rows]]))
     torch.testing.assert_close(map_batches(predict, range(7), batch_size=2), want.repeat(3, 1)[:7])
-    monkeypatch.setattr(alarm, "_PATIENCE_SECONDS", 1)
+    monkeypatch.setattr(alarm, "_SHARDED_SECONDS", 1)
     with refused(r"items \[7\].*group was closed"):
         map_batches(Recorded(predict, fails_at=7), range(30))
 

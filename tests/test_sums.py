@@ -195,3 +195,27 @@ def test_stored_sums_resume(tmp_path):
     """tests/stored/sums-2 holds the first three batches of `job`. Never regenerate it."""
     folder = shutil.copytree(ROOT / "tests/stored/sums-2", tmp_path / "copy")
     assert_same(job(folder)[:2], (17, expected(23)))
+
+
+@pytest.mark.ranks(1)
+def test_a_last_step_that_was_left_half_way_is_not_stored(tmp_path):
+    def run(is_left):
+        loader = prepare(DataLoader(range(4), 2))
+        sums = Sums(loader, folder=tmp_path, resume="a")
+        for batch in loader:
+            sums.add(batch[0])
+            if is_left and loader.step.last:
+                break
+            sums.add(batch[1])
+        return sums.compute(partial=is_left)
+
+    assert (run(True), run(False)) == (3, 6)
+
+
+@pytest.mark.ranks(2)
+def test_keys_may_be_tuples_of_tensors():
+    loader = prepare(DataLoader(range(6), 4))
+    sums = Sums(loader)
+    for batch in loader:
+        sums.add(batch, by=list(zip("aaaa", batch % 2, strict=False)))
+    assert sums.compute() == {("a", 0): 6, ("a", 1): 9}

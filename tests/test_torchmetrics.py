@@ -129,8 +129,26 @@ def test_what_cannot_be_exact_is_refused():
     ]:
         with refused(message):
             misuse(metric)
+    with refused("`BootStrapper`"):
+        exact(tm.BootStrapper(tm.SumMetric()), loader)
+    with refused("`MinMaxMetric`"):
+        exact(tm.MinMaxMetric(tm.SumMetric()), loader)(1)
     running = exact(tm.wrappers.Running(tm.SumMetric(), 2), loader)
     for ids in loader:
         running.update(ids)
     with refused("`Running` metric"):
         running.compute()
+
+
+@pytest.mark.ranks(2)
+def test_metrics_that_agree_on_one_ranks_first_batch_are_not_taken_for_one():
+    scores, labels = torch.tensor([0.5, 0.5, 0.9, 0.9, 0.5, 0.5, 0.5, 0.5]), torch.ones(8).long()
+    parts = {"low": classification.BinaryAccuracy(0.3), "high": classification.BinaryAccuracy(0.7)}
+    loader = numbers(8, 2)
+    metrics = exact(
+        tm.MetricCollection(parts | {"recall": classification.BinaryRecall(0.3)}), loader
+    )
+    for ids in loader:
+        metrics.update(scores[ids], labels[ids])
+    assert metrics.compute() == {"low": 1, "high": 0.25, "recall": 1}
+    assert len(metrics.compute_groups) == 2

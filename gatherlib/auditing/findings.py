@@ -41,6 +41,8 @@ class Audit:
     missed: list[int]
     findings: list[str]
     fix: str | None
+    has_own_parts: bool = False
+    """Each rank has a data set of its own, so it is not known what the whole is."""
 
     def __str__(self) -> str:
         size = "an unknown number of" if self.samples is None else f"{self.samples:,}"
@@ -48,6 +50,10 @@ class Audit:
         lines += (
             [] if self.is_whole else ["No pass ran to its end, so missed samples are not known."]
         )
+        if self.has_own_parts:
+            lines += [
+                "Each rank has its own part. Whether they overlap or leave a gap is not seen."
+            ]
         lines += [f"Fix: {self.fix}"] if self.fix else ["No finding."]
         return "\n  ".join([f"Loader made at {self.loader}", *lines])
 
@@ -85,7 +91,8 @@ def _compare_indices(result: Audit, readers: list[Drawn]) -> None:
     if not is_one_set and all(
         len(set(x.indices or ())) == x.size or not x.is_whole for x in readers
     ):
-        result.samples = sum(x.size or 0 for x in readers)  # Each rank has read its own part.
+        result.samples = sum(x.size or 0 for x in readers)
+        result.has_own_parts = True
         return
     if not is_one_set:
         result.findings.append("The ranks split indices among them, but hold different data sets.")
@@ -106,6 +113,7 @@ def _compare_streams(result: Audit, readers: list[Drawn]) -> None:
     if result.samples is not None and result.is_whole:
         if result.drawn == sum(sizes) and not shared:
             result.samples = result.drawn  # Each rank's length is that of its own part.
+            result.has_own_parts = len(readers) > 1
         elif result.drawn != result.samples:
             result.findings.append(
                 "The samples that were drawn are not as many as the stream says."

@@ -109,15 +109,15 @@ class Collector(Accumulator):
         """
         call = self._closing_call("gather", partial, dst=dst, timeout=timeout)
         first = call._replace(where=call.where + f", with order={order!r}" * (order != "loader"))
-        outline = self._checked(call, partial, lambda: self._outline(order, partial))
-        outlines = self._share(first, outline)
-        if order == "loader" and _are_small_columns(outlines):
-            places, counts, _ = zip(*outlines, strict=True)
+        offer = self._indices if order == "dataset" else lambda: self._column_sizes(order, partial)
+        offers = self._share(first, self._checked(call, partial, offer))
+        if order == "loader" and _are_small_columns(offers):
+            places, counts, _ = zip(*offers, strict=True)
             own = self._memory.columns
             whole = [own.as_one_batch(self._group.rank)] if own else []
             return self._run(call._replace(rows=rows_by_place(places, counts)), lambda: whole)
         if order == "dataset":
-            indices = {place: own for of_rank in outlines for place, own in of_rank.items()}
+            indices = {place: own for of_rank in offers for place, own in of_rank.items()}
             call = call._replace(
                 rows=self._rows(labels.joined(indices[x] for x in sorted(indices)))
             )
@@ -189,10 +189,11 @@ class Collector(Accumulator):
         if self._folder:
             self._folder.flush()
 
-    def _outline(self, order: str, partial: bool) -> Any:
-        """What the ranks must know of each other's batches to put the rows in order."""
-        if order == "dataset":
-            return {at: self._checked_indices(x, layout) for at, x, layout in self._store.labels()}
+    def _indices(self) -> dict[int, bytes]:
+        return {at: self._checked_indices(x, layout) for at, x, layout in self._store.labels()}
+
+    def _column_sizes(self, order: str, partial: bool) -> tuple[Any, Any, int] | None:
+        """The places, rows and bytes of this rank's columns, if they hold all its batches."""
         if order != "loader":
             raise ArgumentError(f"`order` must be 'loader' or 'dataset', not {order!r:.80}.")
         columns = self._memory.columns
@@ -261,5 +262,5 @@ class Collector(Accumulator):
         return self._layouts.setdefault(layout, layout)
 
 
-def _are_small_columns(outlines: list[Any]) -> bool:
-    return None not in outlines and sum(size for _, _, size in outlines) <= _REORDERED_BYTES
+def _are_small_columns(sizes: list[Any]) -> bool:
+    return None not in sizes and sum(size for _, _, size in sizes) <= _REORDERED_BYTES

@@ -122,18 +122,18 @@ def from_first(groups: Sequence[Group], where: str, compute: Callable[[], T]) ->
     return values[0]  # type: ignore[no-any-return]
 
 
-def least(groups: Sequence[Group], where: str, compute: Callable[[], int]) -> int:
-    """Return the least that `compute` gives on any rank of `groups`."""
+def most(groups: Sequence[Group], where: str, compute: Callable[[], int]) -> int:
+    """Return the most that `compute` gives on any rank of `groups`."""
     if not groups:
         return compute()
     *inner, outer = groups
-    return min(share_result(outer, Call(where), lambda: least(inner, where, compute)))
+    return max(share_result(outer, Call(where), lambda: most(inner, where, compute)))
 
 
-def refuse(group: Group, error: Exception, timeout: float | None) -> None:
+def refuse(group: Group, error: Exception, timeout: float | None, where: str = "") -> None:
     """Raise `error` on every rank, in place of a gather that the others may be making."""
 
     def fail() -> RankPayload:
         raise error
 
-    run(group, Call("", timeout=timeout), fail)
+    run(group, Call(where, timeout=timeout), fail)

@@ -10,7 +10,7 @@ from gatherlib.groups import waiting
 from gatherlib.groups.base import Group
 
 _LISTEN_EVERY_SECONDS = 0.1
-_PATIENCE_SECONDS = 30.0
+_SHARDED_SECONDS, _OTHER_SECONDS = 30.0, 1800.0
 _PATIENCE_STEPS = 4
 
 
@@ -36,7 +36,7 @@ class Alarm:
         """Say that this rank has run its last step."""
         self._ask(lambda store: store.add(f"{self._key}/arrived", 1))
 
-    def sound(self, reason: str) -> None:
+    def sound(self, reason: str, is_sharded: bool) -> None:
         """Stop the others, and return when all have arrived.
 
         With a sharded model they may be in a collective that this rank will never join. If they do
@@ -45,7 +45,8 @@ class Alarm:
         self.is_heard()
         first = self._ask(lambda store: store.compare_set(self._key, "", reason))
         self.arrive()
-        patience = settings.timeout() or _PATIENCE_SECONDS + _PATIENCE_STEPS * self._longest_step
+        least = _SHARDED_SECONDS if is_sharded else _OTHER_SECONDS
+        patience = settings.timeout() or least + _PATIENCE_STEPS * self._longest_step
         deadline, closed = time.monotonic() + patience, f"{self._key}/closed"
         while self._store is not None:
             arrived = self._ask(lambda store: store.add(f"{self._key}/arrived", 0))

@@ -109,12 +109,11 @@ def _announcement(group: Group) -> str | None:
 
 def ask_store(group: Group, question: Callable[[], T]) -> T | None:
     """Return the answer, or None if it is late. Over a cut link, a store's call never returns."""
-    answer = group.state.store_call
-    if answer is None or answer.done():
-        answer = group.state.store_call = _started(question)
-        return answer.result() if futures.wait([answer], _PROBE_SECONDS).done else None
-    futures.wait([answer], _PROBE_SECONDS)
-    return None
+    earlier = group.state.store_call
+    if earlier and not futures.wait([earlier], _PROBE_SECONDS).done:
+        return None
+    answer = group.state.store_call = _started(question)
+    return answer.result() if futures.wait([answer], _PROBE_SECONDS).done else None
 
 
 def in_thread(

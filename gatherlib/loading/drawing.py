@@ -45,8 +45,14 @@ class DrawnAhead:
             # If it drew in between the loop's own draws, the two would use the same numbers.
             if random_state.draws(lambda: self._draw(_FIRST_TURNS, deadline)):
                 self._draw(None)
-            else:
-                self._turns_at_once = min(len(self.drawn), _LATER_TURNS) or None
+        self.catch_up(0)
+
+    def catch_up(self, turns: int) -> None:
+        """Be so many turns ahead, and from then on draw as the other ranks that are do."""
+        if turns > len(self.drawn):
+            with self._context():
+                self._draw(turns - len(self.drawn))
+        self._turns_at_once = min(len(self.drawn), _LATER_TURNS) or None
 
     def draw_to_the_end(self) -> Turn | None:
         """Return the last turn, unless the pass is too long for that."""

@@ -51,30 +51,27 @@ class Starter:
         seed = pass_seed(at_start[0] if at_start else random_state.torch_state())
         checks: list[Callable[[], None]] = []
 
-        aheads: list[DrawnAhead] = []
         is_lazy = self._is_lazy(resume)
+        is_compared = resume is not None or (bool(self._sharers) and source.is_read_by_all)
+        is_compared |= self._checks_content and group.size > 1
+        context: Any = (
+            partial(self._drawing, shared) if at_start or source.splitters else nullcontext
+        )
 
-        def draw(turns: Iterator[Turn]) -> tuple[Iterator[Turn], Turn | None]:
-            drawing: Any = partial(self._drawing, shared)
-            is_needed = at_start or source.splitters
-            ahead = DrawnAhead(turns, reading.samples_ahead, drawing if is_needed else nullcontext)
-            aheads.append(ahead)
-            if is_lazy and not alone and not samplers.is_quick(source.loader):
-                describe = cache(partial(self._describe, self._draw_timed(ahead, name)))
-            else:
-                describe = cache(partial(self._draw_and_describe, ahead, is_lazy))
+        def draw(turns: Iterator[Turn]) -> DrawnAhead:
+            ahead = DrawnAhead(turns, reading.samples_ahead, context)
+            first_draw = self._lazy_first_draw(ahead, name, alone) if is_lazy else ahead.draw
+            describe = cache(partial(self._describe, first_draw, ahead))
             if alone:
                 checks.append(partial(self._check_same, where, partial(str, describe())))
             else:
                 self._check(f"starting {name}", describe, ahead)
-            return iter(ahead), ahead.last_turn
+            return ahead
 
-        is_compared = resume is not None or (bool(self._sharers) and source.is_read_by_all)
-        is_compared |= self._checks_content and group.size > 1
         # The saved run has made this pass's draws already.
         with random_state.untouched(random_state.rngs_in([]) if resume and resume.steps else []):
             reading = source.open(is_compared, resume is not None, self._strategy.keeps(done))
-            turns, in_lockstep, last_turn = self._strategy.deal(name, reading, done, draw)
+            turns, in_lockstep, ahead = self._strategy.deal(name, reading, done, draw)
         record = Pass(
             name,
             self._loader_id,
@@ -85,11 +82,9 @@ class Starter:
             seed=seed,
             resume=resume,
             stored_batches=len(done.stored),
-            last_turn=last_turn,
+            last_turn=ahead.last_turn if ahead else None,
             deferred_checks=checks,
-            find_last_turn=aheads[0].draw_to_the_end
-            if is_lazy and self._strategy.has_rounds
-            else None,
+            find_last_turn=ahead.draw_to_the_end if ahead and is_lazy else None,
         )
         return PassReader(record, turns, shared, source.loader)
 
@@ -143,17 +138,20 @@ class Starter:
         with shared.drawing(), samplers.unsplit(self._source.splitters):
             yield
 
-    def _draw_and_describe(self, ahead: DrawnAhead, is_lazy: bool) -> str:
-        _drawn(partial(ahead.draw_a_little, is_timed=False) if is_lazy else ahead.draw, ahead)
-        return self._describe(ahead.drawn[-1] if ahead.drawn else None)
+    def _lazy_first_draw(self, ahead: DrawnAhead, name: str, alone: bool) -> Callable[[], object]:
+        """A sampler may be slow, so each rank draws for a moment. All go as far as any did."""
+        if alone or samplers.is_quick(self._source.loader):
+            return partial(ahead.draw_a_little, is_timed=False)
 
-    def _draw_timed(self, ahead: DrawnAhead, name: str) -> Turn | None:
-        """The sampler may be slow. Returns the furthest turn that every rank has had time for."""
-        count = partial(_drawn, partial(ahead.draw_a_little, is_timed=True), ahead)
-        common = engine.least(self._sharers, f"starting {name}", count)
-        return ahead.drawn[common - 1] if common else None
+        def count() -> int:
+            _refusing_prepared_loaders(partial(ahead.draw_a_little, is_timed=True))
+            return len(ahead.drawn)
 
-    def _describe(self, furthest: Turn | None) -> str:
+        return partial(ahead.catch_up, engine.most(self._sharers, f"starting {name}", count))
+
+    def _describe(self, first_draw: Callable[[], object], ahead: DrawnAhead) -> str:
+        _refusing_prepared_loaders(first_draw)
+        furthest = ahead.drawn[-1] if ahead.drawn else None
         drawn = f"fingerprint {furthest.pass_fingerprint:08x}" if furthest else "no batch"
         dataset = getattr(self._source.loader, "dataset", None)
         return f"{fingerprint.describe(dataset)}, {drawn}" if self._is_indexed else drawn
@@ -186,8 +184,7 @@ class Starter:
         self._checks_content = False
 
 
-def _drawn(draw: Callable[[], object], ahead: DrawnAhead) -> int:
-    """Call `draw`, and return the number of turns that are ahead."""
+def _refusing_prepared_loaders(draw: Callable[[], object]) -> None:
     before = LOOPS.moves
     draw()
     if LOOPS.moves != before:
@@ -195,4 +192,3 @@ def _drawn(draw: Callable[[], object], ahead: DrawnAhead) -> int:
             "This loader wraps a prepared one, which is dealt already. Loop over the wrapper as it "
             "is, without preparing it."
         )
-    return len(ahead.drawn)

@@ -1,7 +1,7 @@
 """`map_batches` itself."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Set, Sized
+from collections.abc import Callable, Iterable, Mapping, MappingView, Set, Sized
 from contextlib import ExitStack
 from numbers import Integral
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from gatherlib.errors import ArgumentError
+from gatherlib.exchange.headers import Call
 from gatherlib.groups import GroupLike, as_group, devices
 from gatherlib.loading.loader import prepared_in
 from gatherlib.loading.prepare import prepare
@@ -81,12 +82,15 @@ def map_batches(
                 )
             loader = prepare(data, group=group, balance=balance, check_data=check_data)
             job = LoaderJob(loader, keeping, cleanup)
+        Call("map_batches", dst=dst).check_dst(job.loader.group.size)  # Not after hours of work
         run(function, job, progress)
         return job.gather(dst)
 
 
 def _as_items(data: Any, wants_batching: bool) -> Any:
     """`data` as something that has a length and indices, or None if it is a loader or a stream."""
+    if isinstance(data, MappingView):
+        return list(data)  # type: ignore[call-overload]
     if isinstance(data, (str, bytes, Set, Mapping)) or not (
         isinstance(data, Iterable) or hasattr(data, "__getitem__")
     ):

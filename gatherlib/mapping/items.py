@@ -1,7 +1,6 @@
 """The input of `map_batches`: loads its items, puts them in order, and tells when one changes."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable
 from hashlib import blake2b
 from typing import Any
 
@@ -16,7 +15,6 @@ from gatherlib.payload.containers import Container
 from gatherlib.payload.tree import flatten
 
 _LOADED_AT_ONCE = 256
-_PROBED = 4
 _SCALARS = frozenset({int, float, str, bool, type(None)})
 
 
@@ -25,31 +23,35 @@ class Items:
 
     def __init__(self, data: Any, group: Group, seed: int) -> None:
         self._data, self._group, self._seed = data, group, seed
-        self._are_random = False
-        if seeding.may_draw(data, list):
-            probe = partial(self._applied, id, np.arange(min(len(data), _PROBED)), "Loading")
-            where = "loading the first items"
-            self._are_random = engine.confirmed(group, where, partial(random_state.draws, probe))
+        self._may_draw, self._has_drawn = seeding.may_draw(data, list), False
 
     def load(self, indices: list[int]) -> list[Any]:
         """An item that is augmented has a seed of its own, and so is the same in any batch."""
-        return list(self._each(indices))
+        if not self._may_draw:
+            return self._fetch(indices)
+        if not self._has_drawn:  # Seeding each item is slow, and most data sets do not need it.
+            items: list[Any] = []
+            self._has_drawn = random_state.draws(lambda: items.extend(self._fetch(indices)))
+            if not self._has_drawn:
+                return items
+        return list(map(self._load_seeded, indices))
 
     def longest_first(self, indices: Any, sort_by: Callable[[Any], Any]) -> Any:
         """Return `indices` by falling key. Those with equal keys keep their order."""
 
         def keys_of(own: Any) -> Any:
-            keys = np.asarray(self._applied(sort_by, own, "Loading or `sort_by`"))
+            keys = np.asarray(self._applied(sort_by, own))
             if keys.dtype.kind not in ("biufU" if keys.ndim == 1 else "biuf"):
                 raise ArgumentError("`sort_by` must return a number, or a tuple of numbers.")
             return keys.reshape(len(own), -1)
 
         keys = self._shared_out("sorting the items", keys_of, indices)
+        # A stable rising sort of the reversed items, reversed again.
         return indices[::-1][np.lexsort(keys[::-1].T[::-1])][::-1] if len(indices) else indices
 
     def checksums(self, indices: Any) -> Any:
         def of(own: Any) -> Any:
-            return np.frombuffer(b"".join(self._applied(checksum, own, "Loading")), np.int64)
+            return np.frombuffer(b"".join(self._applied(checksum, own)), np.int64)
 
         return self._shared_out("comparing the items with a folder", of, indices)
 
@@ -60,23 +62,24 @@ class Items:
         parts = engine.share_result(self._group, call, lambda: [compute(own)] if len(own) else [])
         return np.concatenate([x for part in parts for x in part] or [indices])
 
-    def _applied(self, function: Callable[[Any], Any], indices: Any, what: str) -> list[Any]:
+    def _applied(self, function: Callable[[Any], Any], indices: Any) -> list[Any]:
         values: list[Any] = []
         for start in range(0, len(indices), _LOADED_AT_ONCE):
             part = indices[start : start + _LOADED_AT_ONCE].tolist()
+            items = None
             try:
-                values.extend(map(function, self._each(part)))
+                items = self.load(part)
+                values.extend(map(function, items))
             except Exception as error:  # The user's code may raise anything.
-                raise GatherError(
-                    f"{what} raised {error!r} at item {indices[len(values)]}."
-                ) from error
+                where = f"`sort_by` raised {error!r} at item {indices[len(values)]}."
+                if items is None or function is checksum:
+                    where = f"Loading one of the items {part[0]} to {part[-1]} raised {error!r}."
+                raise GatherError(where) from error
         return values
 
-    def _each(self, indices: list[int]) -> Iterator[Any]:
-        if self._are_random:
-            return map(self._load_seeded, indices)
+    def _fetch(self, indices: list[int]) -> list[Any]:
         fetch = getattr(self._data, "__getitems__", None)
-        return iter(fetch(indices)) if fetch else map(self._data.__getitem__, indices)
+        return list(fetch(indices) if fetch else map(self._data.__getitem__, indices))
 
     def _load_seeded(self, index: int) -> Any:
         seeding.seed_globals(batch_seed(~self._seed, index))

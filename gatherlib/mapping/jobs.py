@@ -3,13 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 from gatherlib.collecting import Collector
-from gatherlib.errors import ArgumentError
+from gatherlib.errors import ArgumentError, GatherError
 from gatherlib.exchange import engine
 from gatherlib.groups import Group
 from gatherlib.loading.checks import same_data
@@ -23,8 +24,8 @@ from gatherlib.passes.seeds import pass_seed, short_seed
 from gatherlib.passes.step import Step
 from gatherlib.payload import containers
 from gatherlib.payload.padding import padding_of
-from gatherlib.payload.rows import row_mismatch
-from gatherlib.payload.tree import flatten
+from gatherlib.payload.rows import Collated, field_lists_in, row_mismatch, split
+from gatherlib.payload.tree import Tree, flatten
 
 if TYPE_CHECKING:
     from gatherlib.storage.item_store import ItemStore
@@ -70,6 +71,11 @@ class LoaderJob(Job):
         self.total = loader.strategy.source.length() if is_known else None
 
     def do(self, function: Callable[[Any], Any], batch: Any, step: Step) -> None:
+        if isinstance(batch, str) and not isinstance(self.loader.original, DataLoader):
+            raise ArgumentError(
+                "The data was taken for a loader, but it yields strings, not batches. To batch "
+                "them, pass `batch_size=`."
+            )
         seeding.seed_all(step.seed)
         self.results.add(function(batch), step=step)
 
@@ -111,6 +117,9 @@ class ItemJob(Job):
         if keeping.folder is not None:
             self._open_folder(keeping)
         self._items = Items(self._data, self._group, self._seed)
+        # With the first item in it, calls on different chunks of a list draw different numbers.
+        first = self._items.checksums(np.arange(min(len(self._data), 1)))
+        self._batch_seed = self._seed + int(first.sum())
         self._to_do = self._not_stored(self._store) if self._store else np.arange(len(self._data))
         self.resumed = len(self._data) - len(self._to_do)
         # Batches that are done are whole, so cutting the rest gives an unbroken run's batches.
@@ -127,12 +136,21 @@ class ItemJob(Job):
         indices = self._to_do[batch[0] : batch[-1] + 1]
         listed = indices.tolist()
         # By the first item and not the place, which a resume changes. A filler has a spare seed.
-        seed = short_seed(self._seed, ~step.place if step.filler else listed[0])
+        seed = short_seed(self._batch_seed, ~step.place if step.filler else listed[0])
         items = self._items.load(listed)
         label = Label(0, indices.tobytes(), b"".join(map(checksum, items)) if self._store else b"")
         seeding.seed_all(seed)
-        output = function(self._collate(items) if self._collate else items)
-        self.results.add_rows(output, step, label)
+        if self._collate is None:
+            output = function(items)
+            tree = flatten(output, partial(_holds_rows, len(listed)), containers.of_stateless)
+        else:  # A list may now be one that `collate_fn` has made of a sample's fields.
+            batch = self._collate(items)
+            is_default = self._collate is default_collate
+            lists = field_lists_in(batch) if is_default else frozenset()
+            is_typical = len(listed) == self.units_per_batch or step.place == 0
+            output = function(batch)
+            tree = split(output, len(listed), Collated(lists, (), is_default, is_typical))
+        self.results.add_rows(output, tree, step, label)
 
     def indices(self, step: Step) -> list[Any]:
         return self._to_do[step.indices].tolist()  # type: ignore[no-any-return]
@@ -170,14 +188,7 @@ class _Results(Collector):
         if store:
             self._use_folder(store)
 
-    def add_rows(self, output: Any, step: Step, label: Label) -> None:
-        """Here a list always holds rows, also if they are tensors."""
-
-        def holds_rows(value: Any, _: object) -> bool:
-            is_text = type(value) is tuple and {str}.issuperset(map(type, value))
-            return isinstance(value, list) or (is_text and len(value) == step.size)
-
-        tree = flatten(output, holds_rows, containers.of_stateless)
+    def add_rows(self, output: Any, tree: Tree, step: Step, label: Label) -> None:
         if problem := row_mismatch(tree, step.size):
             raise ArgumentError(
                 f"It must return one row for each item ({step.size}), but {problem}. For several "
@@ -194,4 +205,13 @@ class _Results(Collector):
         self._flush()
 
     def _rows(self, indices: Any) -> Any:
-        return labels.latest_rows(indices, self._count)
+        rows = labels.latest_rows(indices, self._count)
+        if len(rows) and rows.min() < 0:
+            raise GatherError(f"Item {rows.argmin()} has no result. Run again to compute it.")
+        return rows
+
+
+def _holds_rows(items: int, value: Any, _: object) -> bool:
+    """Any list does, and a tuple of a number or string for each item."""
+    is_column = type(value) is tuple and len(value) == items
+    return isinstance(value, list) or (is_column and all(map(np.isscalar, value)))

@@ -1,11 +1,13 @@
 """The loop of `map_batches`. No rank waits for another in it, yet all stop if one fails."""
 
+import gc
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import partial
 from typing import Any
 
+from torch import Tensor
 from tqdm import tqdm
 
 from gatherlib.attribution.loops import LOOPS
@@ -18,6 +20,7 @@ from gatherlib.passes.step import Step
 
 _ITEMS_SHOWN = 64
 _END = object()
+_MARKS_OF_SHARDING = ("placements", "_is_flat_param", "ds_id")
 
 
 def run(function: Callable[[Any], Any], job: Job, progress: bool | None) -> None:
@@ -35,7 +38,7 @@ def run(function: Callable[[Any], Any], job: Job, progress: bool | None) -> None
             failure = failure or error
         try:
             if failure or has_stopped:
-                alarm.sound(str(failure or "Another rank has failed."))
+                alarm.sound(str(failure or "Another rank has failed."), _has_sharded_weights())
             else:
                 alarm.arrive()
             _raise_on_all(group, failure)
@@ -90,9 +93,15 @@ def _failure(error: Exception, job: Job, step: Step | None) -> GatherError:
         where = f"on batch {step.place}"
     cause = error if isinstance(error, GatherError) else f"{error!r}."
     cls = ArgumentError if isinstance(error, ArgumentError) else GatherError
-    failure = cls(f"The function of `map_batches` failed {where}: {cause}")
+    failure = cls(f"`map_batches` failed {where}: {cause}")
     failure.__cause__ = error
     return failure
+
+
+def _has_sharded_weights() -> bool:
+    """Whether this process holds any of FSDP's or ZeRO-3's. The function does not say."""
+    tensors = (x for x in gc.get_objects() if issubclass(type(x), Tensor))
+    return any(hasattr(x, name) for x in tensors for name in _MARKS_OF_SHARDING)
 
 
 def _raise_on_all(group: Group, failure: GatherError | None) -> None:

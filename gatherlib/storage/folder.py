@@ -1,5 +1,6 @@
 """A folder that a job has opened, to go on with what it holds and to add batches."""
 
+import json
 import os
 import uuid
 import weakref
@@ -110,7 +111,7 @@ class OpenFolder:
             pad_value,
             samples,
             self._format_1_files,
-            self._padding.side,
+            json.loads(bytes(json_rows.dump([self._padding.side])[0]))[0],
         )
 
     @contextmanager

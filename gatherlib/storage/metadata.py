@@ -40,8 +40,8 @@ class Manifest:
     format: int = FORMAT
 
     def padding(self) -> Padding:
-        (value,) = json_rows.load([bytearray(self.pad_value.encode())])
-        return Padding(value, self.pad_side)
+        texts = self.pad_value, json.dumps([self.pad_side])
+        return Padding(*(json_rows.load([bytearray(text.encode())])[0] for text in texts))
 
     def owns(self, file: Path) -> bool:
         """Whether a batch file is of this run. Another's may have been copied or written here."""

@@ -59,9 +59,9 @@ class SumsStore:
             self._batches[step.place], self._latest = step.fingerprint, step.number
         return self._stretch
 
-    def nodes(self, record: Pass) -> dict[FieldPath, Node]:
+    def nodes(self, is_whole: bool) -> dict[FieldPath, Node]:
         """Return all that this rank answers for. After a whole pass, that is then on disk."""
-        if record.is_complete:
+        if is_whole:  # Otherwise the latest step may have been left between two adds.
             self._write()
         return _sum([self._written, self._stretch.nodes()])
 

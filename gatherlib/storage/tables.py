@@ -15,7 +15,7 @@ from gatherlib.payload.containers import Container
 from gatherlib.payload.tree import Tree, map_fields
 from gatherlib.storage.batch_files import write_atomically
 
-Columns: TypeAlias = dict[str, Any]
+Table: TypeAlias = dict[str, Any]
 
 _ABSENT = object()  # Where one of a list of dicts lacks a key that another has
 _LINE_BREAKS = ("\x85", "\u2028", "\u2029")  # JSON allows them, but `splitlines` splits at them.
@@ -74,7 +74,7 @@ def _write(path: Path, fill: Callable[[BinaryIO], None], target: str) -> None:
         raise GatherError(f"{path} cannot be written: {error}") from error
 
 
-def _tables(pieces: Iterable[Tree], chosen: Sequence[str] | None) -> Iterator[tuple[Columns, int]]:
+def _tables(pieces: Iterable[Tree], chosen: Sequence[str] | None) -> Iterator[tuple[Table, int]]:
     """Yield the chosen columns of each piece, and their number of rows."""
     names: dict[str, None] = {}
     for piece in pieces:
@@ -94,7 +94,7 @@ def _tables(pieces: Iterable[Tree], chosen: Sequence[str] | None) -> Iterator[tu
         )
 
 
-def _columns(piece: Tree) -> Columns:
+def _columns(piece: Tree) -> Table:
     fields = {path: node for path, node in piece.items() if not isinstance(node, Container)}
     rows = fields.get(())
     if isinstance(rows, list) and all(type(row) is dict for row in rows) and any(rows):

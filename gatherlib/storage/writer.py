@@ -64,13 +64,15 @@ class Writer:
 
     def _run(self) -> None:
         while batches := self._next_file():
+            failure = None
             try:
                 self._before_writing()
                 self.entries += batch_files.write(self._folder, self._run_id, batches)
             except Exception as error:  # Raised in the user's thread, by `put` or `flush`
-                self._error = error
+                failure = error
             with self._changed:
-                if not self._error:
+                self._error = failure
+                if not failure:
                     del self._waiting[: len(batches)]
                     self._bytes -= sum(part.size + _BYTES_PER_BATCH for part, _ in batches)
                 self._changed.notify_all()

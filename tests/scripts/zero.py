@@ -65,6 +65,10 @@ def check(interface, stage):
         torch.testing.assert_close(logits, reference(prompts).logits)
         texts = torch.cat([gather(generate(model, b), pad_value=0) for b in loader])
         assert texts.equal(generate(reference, prompts))
+        cut = gatherlib.prepare(DataLoader(prompts, batch_sampler=BATCHES), split_last=True)
+        total = sum(engine(batch).logits.sum(0) for batch in cut)
+        torch.distributed.all_reduce(total)
+        torch.testing.assert_close(total, logits.sum(0))
     assert len(logits) == len(texts) == 11
 
 

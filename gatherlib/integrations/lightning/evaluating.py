@@ -1,14 +1,17 @@
 """Makes one run of Lightning's validation or test loop exact."""
 
+import warnings
 from contextlib import ExitStack
+from functools import cached_property
 from itertools import compress
 from typing import Any
 
 from torch import Tensor
 
+from gatherlib.errors import GatherError
 from gatherlib.exchange import engine
 from gatherlib.groups import Group
-from gatherlib.integrations.lightning import logs
+from gatherlib.integrations.lightning import belongings, logs
 from gatherlib.integrations.lightning.loader import EvaluationLoader, closing_call
 from gatherlib.integrations.patching import replaced
 from gatherlib.integrations.torchmetrics.adapter import is_exact
@@ -21,17 +24,17 @@ class Evaluation:
     def __init__(
         self, loop: Any, loaders: list[EvaluationLoader], group: Group, stack: ExitStack
     ) -> None:
-        self._loaders, self._group = loaders, group
-        self._module, self._results = loop.trainer.lightning_module, loop._results
-        exact = [part for x in self._module.modules() if is_exact(x) for part in x.modules()]
-        self._states, self._logs = States(self._module, skip=exact), logs.Logs()
-        self._updates_before = list(map(updates_of, self._states.metrics))
+        self._trainer, self._results = loop.trainer, loop._results
+        self._loaders, self._group, self._logs = loaders, group, logs.Logs()
         self._their_step, self._their_end = loop._evaluation_step, loop.on_run_end
         self._their_log, self._their_store = self._results.log, loop._store_dataloader_outputs
+        self._their_gather = self._trainer.strategy.all_gather
         self._place: int | None = None
         self._counts = True
-        self._changed, self._exports = self._states.only([]), [Exported()]
+        self._changed, self._exports = States([]), [Exported()]
+        self._logged_outside_steps: dict[str, float] = {}
         stack.enter_context(replaced(self._results, log=self._log))
+        stack.enter_context(replaced(self._trainer.strategy, all_gather=self._all_gather))
         stack.enter_context(
             replaced(
                 loop,
@@ -41,37 +44,64 @@ class Evaluation:
             )
         )
 
+    @cached_property
+    def _states(self) -> States:
+        """They are found at the first step, since the hooks before it may make metrics."""
+        modules = belongings.modules_of(self._trainer)
+        exact = {id(part) for x in modules if is_exact(x) for part in x.modules()}
+        states = States([x for x in modules if id(x) not in exact])
+        self._updates_before = list(map(updates_of, states.metrics))
+        return states
+
     def _step(self, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any) -> None:
         step, self._counts = self._loaders[dataloader_idx].take_step()
         self._place = step.place
+        updating = self._states.updating((dataloader_idx, step.place))
         try:
-            with self._states.updating((dataloader_idx, step.place) if self._counts else None):
+            with updating if self._counts else belongings.undone(self._trainer):
                 self._their_step(batch, step.place, dataloader_idx, dataloader_iter)
         finally:
-            self._place = None
+            self._place, self._counts = None, True
 
     def _log(self, hook: str, name: str, value: Any, **options: Any) -> None:
-        if self._place is not None and isinstance(value, Tensor) and options["on_epoch"]:
+        if self._place is None:
+            if isinstance(value, Tensor) and not logs.is_exact_over_ranks(options):
+                self._logged_outside_steps[name] = float(value)
+        elif options["on_epoch"]:
             if not self._counts:
                 return
             options = logs.without_sync(options)
-            self._logs.add(self._results, hook, name, value, options, self._place)
+            if isinstance(value, Tensor):
+                self._logs.add(self._results, hook, name, value, options, self._place)
+            elif (hook, name) not in self._logs.metrics:
+                numbers = [n for n, metric in enumerate(self._states.metrics) if metric is value]
+                self._logs.metrics[hook, name] = numbers, options
         self._their_log(hook, name, value, **options)
+
+    def _all_gather(self, tensor: Tensor, *arguments: Any, **options: Any) -> Any:
+        shared = engine.share(self._group, "`self.all_gather`", (tuple(tensor.shape), self._counts))
+        if len(set(shared)) > 1:
+            raise GatherError(
+                "`self.all_gather` needs as many rows on each rank, and without repeated samples "
+                "they have not. Keep the rows in a torchmetrics `CatMetric`, or join them at the "
+                "epoch's end with `gatherlib.gather`, which takes any number."
+            )
+        return self._their_gather(tensor, *arguments, **options)
 
     def _end_loader(self) -> None:
         """Lightning reads a loader's logs as soon as it has ended, so they are reduced now."""
-        states, entries, self._logs = self._states, self._logs.entries, logs.Logs()
+        states, logged, self._logs = self._states, self._logs, logs.Logs()
 
         def own() -> Any:
             counts = zip(states.metrics, self._updates_before, strict=True)
-            return entries, states.export(), [updates_of(m) != before for m, before in counts]
+            return logged, states.export(), [updates_of(m) != before for m, before in counts]
 
         ended = self._loaders[: (self._results.dataloader_idx or 0) + 1]
-        call = closing_call("the end of a loader in Lightning's evaluation", ended)
-        all_entries, exports, changes = zip(
-            *engine.share_result(self._group, call, own), strict=True
-        )
-        logs.replay(all_entries, self._results, self._their_log, self._module.device)
+        where = f"the end of a loader in Lightning's evaluation, with {len(states.metrics)} metrics"
+        shared = engine.share_result(self._group, closing_call(where, ended), own)
+        all_logs, exports, changes = zip(*shared, strict=True)
+        device = self._trainer.lightning_module.device
+        logs.replay(all_logs, self._results, self._their_log, states.metrics, device)
         # A metric that only training has updated keeps each rank's own states.
         is_changed = list(map(any, zip(*changes, strict=True)))
         self._changed = states.only(is_changed)
@@ -80,9 +110,16 @@ class Evaluation:
             self._their_store()
 
     def _end(self) -> Any:
-        with self._changed.merged(self._exports):
+        with self._changed.kept(), self._changed.merged(self._exports):
             outputs = self._their_end()
-        if self._group.rank:  # What nothing has reset must not count once for each rank later.
-            for metric in self._changed.metrics:
-                metric.reset()
+        call = engine.Call("the end of Lightning's evaluation", may_wait_long=True)
+        first, *others = engine.share_result(self._group, call, lambda: self._logged_outside_steps)
+        names = [x for x in first if any(str(o.get(x, first[x])) != str(first[x]) for o in others)]
+        if names and self._group.rank == 0:
+            warnings.warn(
+                f"The ranks have logged different values for {', '.join(names)} outside the steps, "
+                "so that is not what one device would log. Log it in the step, or keep its data in "
+                "a torchmetrics metric.",
+                stacklevel=1,
+            )
         return outputs

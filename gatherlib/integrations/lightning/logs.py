@@ -27,15 +27,15 @@ class Entry:
 class Logs:
     def __init__(self) -> None:
         self.entries: dict[Key, Entry] = {}
+        self.metrics: dict[tuple[str, str], tuple[list[int], dict[str, Any]]] = {}
+        """For a Metric that was logged, its number among the known ones, and the options."""
 
     def add(
         self, results: Any, hook: str, name: str, value: Tensor, options: dict[str, Any], place: int
     ) -> None:
-        reduce = options["reduce_fx"]
-        reduce = str(_REDUCTIONS.get(reduce, reduce)).lower().replace("avg", "mean")
-        weight = options["batch_size"] or 1
-        if reduce == "mean" and options["batch_size"] is None:
-            weight = extract_batch_size(results.batch)
+        reduce, weight = _reduction(options), options["batch_size"]
+        if weight is None:
+            weight = extract_batch_size(results.batch) if reduce == "mean" else 1
         value = value.detach().to(torch.float64 if value.dtype == torch.float64 else torch.float32)
         value = value * weight if reduce == "mean" else value
         key = results.dataloader_idx, hook, name
@@ -47,6 +47,16 @@ class Logs:
             self.entries[key] = Entry(options, reduce == "mean", order, value, weight)
 
 
+def _reduction(options: dict[str, Any]) -> str:
+    reduce = options["reduce_fx"]
+    return str(_REDUCTIONS.get(reduce, reduce)).lower().replace("avg", "mean")
+
+
+def is_exact_over_ranks(options: dict[str, Any]) -> bool:
+    """Whether Lightning itself makes one device's value of the ranks' own."""
+    return bool(options["sync_dist"]) and _reduction(options) != "mean"
+
+
 def without_sync(options: dict[str, Any]) -> dict[str, Any]:
     """With no function for it, `sync_dist` does nothing but keep Lightning from advising it."""
     kept = {name: value for name, value in options.items() if not name.startswith("sync_dist")}
@@ -54,18 +64,24 @@ def without_sync(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def replay(
-    all_entries: Sequence[dict[Key, Entry]],
+    all_logs: Sequence[Logs],
     results: Any,
     log: Callable[..., None],
+    metrics: Sequence[Any],
     device: torch.device,
 ) -> None:
     """Log each rank's reduced values, in place of what this rank has logged step by step."""
-    pairs = [pair for entries in all_entries for pair in entries.items()]
+    pairs = [pair for of_rank in all_logs for pair in of_rank.entries.items()]
     sources = {key[:2] for key, _ in pairs}
     for metric in results.values():
         source = metric.meta.dataloader_idx, metric.meta.fx.partition(".")[0]
         if metric.is_tensor and metric.meta.on_epoch and source in sources:
             metric.reset()
     for (_, hook, name), entry in sorted(pairs, key=lambda pair: pair[1].order):
-        value = entry.value / entry.weight if entry.is_mean else entry.value
+        value = entry.value / entry.weight if entry.is_mean and entry.weight else entry.value
         log(hook, name, value.to(device), **entry.options | {"batch_size": entry.weight})
+    # A rank may have had none of the batches at which a Metric is logged.
+    for of_rank in all_logs:
+        for (hook, name), (numbers, options) in of_rank.metrics.items():
+            for number in numbers:
+                log(hook, name, metrics[number], **options)

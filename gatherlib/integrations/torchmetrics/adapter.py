@@ -5,7 +5,7 @@ from functools import update_wrapper
 from typing import Any, TypeVar
 
 from torch import Tensor
-from torchmetrics import Metric, MetricCollection
+from torchmetrics import BootStrapper, Metric, MetricCollection, MinMaxMetric
 
 from gatherlib.attribution import rule, unpadding
 from gatherlib.attribution.loops import LOOPS, Loop
@@ -35,11 +35,20 @@ def exact(metric: M, loader: Any) -> M:
         raise ArgumentError(
             "This metric is exact already. For another loader, make another metric."
         )
+    _refuse(metric, BootStrapper, "resamples each rank's batches with that rank's random numbers")
     adapter = _Adapter(metric, loader)
-    for name in ("update", "forward"):
-        vars(metric)[name] = _Method(adapter.update, getattr(metric, name))
+    vars(metric)["update"] = _Method(adapter.update, metric.update)
+    vars(metric)["forward"] = _Method(adapter.forward, metric.forward)
     vars(metric)["compute"] = _Method(adapter.compute, metric.compute)
     return metric
+
+
+def _refuse(metric: Any, cls: type, reason: str) -> None:
+    if any(isinstance(part, cls) for part in metric.modules()):
+        raise ArgumentError(
+            f"A `{cls.__name__}` {reason}, so it cannot be exact. Keep the rows in a `Collector`, "
+            "and give it those."
+        )
 
 
 def is_exact(module: Any) -> bool:
@@ -64,12 +73,19 @@ class _Method:
 
 class _Adapter:
     def __init__(self, metric: Metric | MetricCollection, loader: Any) -> None:
-        self._loader, self._states = checked_loader(loader), States(metric)
+        self._loader, self._states = checked_loader(loader), States(list(metric.modules()))
         self._name = ", ".join(type(x).__name__ for x in self._states.metrics)
         self._loader.log.has_lasting_accumulator = True
+        self._metric = metric
+        self._has_extremes = any(isinstance(x, MinMaxMetric) for x in self._states.metrics)
         self._loop: Loop | None = None
         self._began_late = False
         self._is_inside = False  # `forward` calls `update` and `compute`.
+
+    def forward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._has_extremes:
+            _refuse(self._metric, MinMaxMetric, "that is called keeps one rank's batches' values")
+        return self.update(original, *args, **kwargs)
 
     def update(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._is_inside:

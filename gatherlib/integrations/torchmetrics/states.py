@@ -1,7 +1,7 @@
 """The states of some metrics: which batch added what, and how the ranks' are merged."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from copy import copy
 from itertools import compress
 from typing import Any, TypeAlias
@@ -13,6 +13,8 @@ from torchmetrics.utilities.data import dim_zero_cat, dim_zero_sum
 from torchmetrics.wrappers import Running
 
 from gatherlib.errors import ArgumentError
+from gatherlib.integrations.patching import replaced
+from gatherlib.loading.sources import fingerprint
 
 Order: TypeAlias = tuple[int, ...]
 """Batches sorted by it are in the order of one process."""
@@ -22,11 +24,10 @@ Exported: TypeAlias = list[tuple[int, dict[str, Any]]]
 
 
 class States:
-    """Those of every Metric in `root`. `skip` are left to whoever else looks after them."""
+    """Those of every Metric among `modules`."""
 
-    def __init__(self, root: torch.nn.Module, skip: Iterable[Metric] = ()) -> None:
-        modules, skipped = list(root.modules()), set(map(id, skip))
-        self.metrics = [x for x in modules if isinstance(x, Metric) and id(x) not in skipped]
+    def __init__(self, modules: Sequence[torch.nn.Module]) -> None:
+        self.metrics = [x for x in modules if isinstance(x, Metric)]
         self._collections = [x for x in modules if isinstance(x, MetricCollection)]
         self._lists = [
             (metric, name)
@@ -47,8 +48,13 @@ class States:
         """Note the batch of what the block adds to list states. For None, undo all that it does."""
         before = [_snapshot(metric) for metric in self.metrics] if order is None else []
         self._note(())  # A metric may have been reset, or updated by others.
+        # A collection's first update groups the metrics whose states are equal, maybe by chance.
+        ungrouped = [x for x in self._collections if not x._groups_checked]
         try:
-            yield
+            with ExitStack() as stack:
+                for collection in ungrouped:
+                    stack.enter_context(replaced(collection, _equal_metric_states=_update_alike))
+                yield
         finally:
             for metric, snapshot in zip(self.metrics, before, strict=False):
                 vars(metric).update(snapshot)
@@ -99,7 +105,7 @@ class States:
 
     @contextmanager
     def kept(self) -> Iterator[None]:
-        """Put the states back after the block, which may replace them, but not change them."""
+        """Put the states back after the block, which may replace them, unless it resets them."""
         before = [
             {x: vars(m)[x] for x in (*_state_names(m), "_update_count")} for m in self.metrics
         ]
@@ -107,7 +113,7 @@ class States:
             yield
         finally:
             for metric, own in zip(self.metrics, before, strict=True):
-                vars(metric).update(own)
+                vars(metric).update(own if metric.update_count else {})
 
     def _note(self, order: Order) -> None:
         if self._lists:
@@ -126,6 +132,22 @@ class States:
 
 def updates_of(metric: Metric) -> int:
     return int(metric._num_vals_seen if isinstance(metric, Running) else metric.update_count)
+
+
+def _update_alike(one: Metric, other: Metric) -> bool:
+    """Whether two metrics have the same states after any batch, so that one can stand for both."""
+    settings = [name for name in vars(one).keys() & vars(other).keys() if not name.startswith("_")]
+    values = [(vars(one)[name], vars(other)[name]) for name in settings]
+    return (
+        type(one).update is type(other).update
+        and all(_is_same(a, b) for a, b in values if not callable(a))
+        and all(_is_same(x, other._buffers.get(name)) for name, x in one._buffers.items())
+        and MetricCollection._equal_metric_states(one, other)
+    )
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    return fingerprint.of_value(one) == fingerprint.of_value(other)
 
 
 def _state_names(metric: Metric) -> list[str]:

@@ -1,6 +1,5 @@
 """Stands in for a stream's `collate_fn`: the one place that sees a batch's samples."""
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -8,10 +7,11 @@ from typing import Any
 
 from torch.utils.data import default_collate, default_convert, get_worker_info
 
-from gatherlib.loading.sources import fingerprint, random_state, samplers, seeding
+from gatherlib.loading.sources import fingerprint, random_state, seeding
 from gatherlib.loading.sources.base import Keeps
 from gatherlib.loading.sources.collating import CountingCollate, Shortened
 from gatherlib.loading.sources.copying import copy_batch
+from gatherlib.loading.sources.hidden_state import may_hold_a_generator
 from gatherlib.loading.sources.padding import PaddingCollate
 from gatherlib.passes.seeds import batch_seed, pass_seed
 from gatherlib.passes.turns import Batch
@@ -37,11 +37,13 @@ class Recorder:
     summed: bool = False
     keeps: Keeps = None
     _place: int = -1
-    _seed: int | None = None
-    """Set once the first batch has shown that `collate` need not see every batch."""
+    _seed: int = 0
+    _sees_every_batch: bool = True
+    """Until the first batch has shown that `collate` need not."""
 
     def begin(self, mark: Callable[[Any], int] | None, summed: bool, keeps: Keeps) -> None:
-        self.mark, self.summed, self.keeps, self._place, self._seed = mark, summed, keeps, -1, None
+        self.mark, self.summed, self.keeps = mark, summed, keeps
+        self._place, self._sees_every_batch = -1, True
 
     def __call__(self, samples: Any) -> Batch:
         is_counted = self.batched and isinstance(samples, list)
@@ -57,7 +59,7 @@ class Recorder:
         self._place += 1
         if self._place == 0 and not get_worker_info():
             return self._first(samples, bare)
-        if self._seed is None:
+        if self._sees_every_batch:
             return self._collated(samples, bare)
         collate = partial(self._seeded, samples, bare, batch_seed(self._seed, self._place))
         if self.keeps is None or self.keeps(self._place):
@@ -67,9 +69,10 @@ class Recorder:
     def _first(self, samples: Any, bare: Batch) -> Batch:
         """A `collate` that draws random numbers must see every batch, as in one process."""
         made: list[Batch] = []
-        seed = pass_seed(random_state.torch_state())
+        self._seed = pass_seed(random_state.torch_state())
         draws = random_state.draws(lambda: made.append(self._collated(samples, bare)))
-        self._seed = None if draws or _holds_a_generator(self.collate) else seed
+        is_pure = self.collate in _PURE
+        self._sees_every_batch = draws or (not is_pure and may_hold_a_generator(self.collate))
         return made[0]
 
     def _seeded(self, samples: Any, bare: Batch, seed: int) -> Batch:
@@ -91,17 +94,3 @@ class Recorder:
         # Later batches are read before this one is used.
         is_fresh = self.collate is default_collate or get_worker_info()
         return bare._replace(content=batch if is_fresh else copy_batch(batch))
-
-
-def _holds_a_generator(collate: Any) -> bool:
-    if collate in _PURE:
-        return False
-    held = [getattr(collate, "__self__", collate)]
-    if isinstance(collate, partial):
-        held += [*collate.args, *collate.keywords.values()]
-    elif inspect.isfunction(collate):
-        named = inspect.getclosurevars(collate)
-        held += [*named.nonlocals.values(), *named.globals.values()]
-    held = [value for value in held if not inspect.ismodule(value)]
-    held += [value for owner in held for value in samplers.attributes_of(owner)]
-    return len(random_state.rngs_in(held)) > random_state.GLOBAL_RNGS

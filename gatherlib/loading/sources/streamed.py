@@ -71,6 +71,8 @@ class StreamedSource(Source):
         while self._left_over:
             yield self._left_over.popleft()
         if self._recorder:
+            if self.loader.persistent_workers:  # They keep the first pass's recorder for all.
+                is_compared = is_resumable = True
             mark: Any = fingerprint.of_value if is_resumable else fingerprint.of_samples
             keeps = None if self.loader.num_workers else keeps
             self._recorder.begin(mark if is_compared else None, self.sums_samples, keeps)

@@ -29,7 +29,7 @@ class Balanced(Strategy):
     def deal(self, name: str, reading: Reading, resume: Resume, draw: Draw) -> Dealt:
         # The store outlives a restart, so the pass's own name would not do for the counter.
         key = engine.from_first([self.group], f"balancing {name}", lambda: uuid.uuid4().hex)
-        turns, _ = draw(resume.after_steps(deal(resume.without_stored(reading.batches), 0, 1)))
+        turns = iter(draw(resume.after_steps(deal(resume.without_stored(reading.batches), 0, 1))))
         return Dealt(reading.load(_won(turns, SharedCounter(self.group, key))), in_lockstep=False)
 
     def steps(self, batches: list[int]) -> None:

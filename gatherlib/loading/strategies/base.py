@@ -5,26 +5,26 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from gatherlib.groups import Group
+from gatherlib.loading.drawing import DrawnAhead
 from gatherlib.loading.resume import Resume
 from gatherlib.loading.sources.base import Keeps, Loaded, Reading, Source
 from gatherlib.passes.turns import Turn
 
-Draw = Callable[[Iterator[Turn]], tuple[Iterator[Turn], Turn | None]]
-"""Draws turns ahead, with the ranks' shared random numbers. Returns them, and the last if drawn."""
+Draw = Callable[[Iterator[Turn]], DrawnAhead]
+"""Draws turns ahead, with the ranks' shared random numbers."""
 
 
 class Dealt(NamedTuple):
     turns: Iterator[Loaded]
     in_lockstep: bool
     """Whether every rank is sure to run every step."""
-    last_turn: Turn | None = None
+    ahead: DrawnAhead | None = None
+    """If its turns know of the whole round."""
 
 
 class Strategy(ABC):
     shares_data = True
     """Whether all ranks draw the same batches."""
-    has_rounds = False
-    """Whether each rank knows the others' batches of a round."""
 
     def __init__(self, group: Group, source: Source, even_steps: bool) -> None:
         self.group, self.source, self.even_steps = group, source, even_steps

@@ -9,8 +9,6 @@ from gatherlib.passes.turns import Batch, deal, steps_for
 
 
 class RoundRobin(Strategy):
-    has_rounds = True
-
     @property
     def needs_the_end(self) -> bool:
         return not self.even_steps  # A gather in the loop is refused unless the last round is full.
@@ -27,9 +25,10 @@ class RoundRobin(Strategy):
             size,
             self.even_steps,
         )
-        turns, last = draw(resume.after_steps(turns))
+        ahead = draw(resume.after_steps(turns))
+        last = ahead.last_turn
         is_full = size == 1 or (last is not None and not (last.batches_dealt or 0) % size)
-        return Dealt(reading.load(turns), self.even_steps or is_full, last)
+        return Dealt(reading.load(iter(ahead)), self.even_steps or is_full, ahead)
 
     def batches_to_deal(self, batches: Iterable[Batch]) -> Iterable[Batch]:
         return batches

@@ -2,9 +2,11 @@
 
 import copy
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import count
 from typing import Any
 
+from gatherlib.errors import GatherError
 from gatherlib.exchange import engine
 from gatherlib.loading.resume import Resume
 from gatherlib.loading.sources.base import Reading
@@ -20,11 +22,11 @@ class Sharded(Strategy):
     def deal(self, name: str, reading: Reading, resume: Resume, draw: Draw) -> Dealt:
         rank, size = self.group.rank, self.group.size
         batches = (batch._replace(place=batch.place * size + rank) for batch in reading.batches)
-        own, _ = draw(deal(resume.without_stored(batches, lambda p: p % size == rank), 0, 1))
+        own = draw(deal(resume.without_stored(batches, lambda p: p % size == rank), 0, 1))
         unknown = {"round_rows": None, "batches_dealt": None, "pass_fingerprint": 0}
         turns: Iterator[Turn] = (
             turn._replace(batch=turn.batch._replace(content=batch), **unknown)  # type: ignore[arg-type]
-            for turn, batch in reading.load(own)
+            for turn, batch in reading.load(iter(own))
         )
         turns = resume.after_steps(self._in_lockstep(turns, name) if self.even_steps else turns)
         return Dealt(((turn, turn.batch.content) for turn in turns), self.even_steps)
@@ -45,7 +47,13 @@ class Sharded(Strategy):
         """Yield this rank's turns, then fillers for as long as any other rank has a batch."""
         group, spare = self.group, None
         for number in count():
-            where, own = f"loading step {number} of {name}", next(own_turns, None)
+            where = f"loading step {number} of {name}"
+            try:
+                own = next(own_turns, None)
+            except Exception as error:  # The others are waiting to hear of this rank's batch.
+                with suppress(GatherError):
+                    engine.refuse(group, error, None, where)
+                raise
             mine = own and (samples_in(own.batch.rows), own.last, own.has_padding)
             reports = engine.share(group, where, mine)
             real = [report for report in reports if report]

@@ -137,3 +137,14 @@ def corpus(rows):
         )
         for row in range(rows)
     ]
+
+
+class Echo(torch.nn.Module):
+    """The loss of a sample is its id."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(()))
+
+    def forward(self, x, labels):
+        return {"loss": x.float().mean() + 0 * self.weight, "logits": x[:, None].float()}

@@ -12,6 +12,7 @@ import signal
 import sys
 import threading
 import time
+from contextlib import suppress
 
 import datasets
 import numpy as np
@@ -20,7 +21,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from gatherlib import Collector, Mean, Results, Rows, gather_for_metrics, prepare
+from gatherlib import Collector, GatherError, Mean, Results, Rows, gather_for_metrics, prepare
 from gatherlib.passes.labels import Label
 from gatherlib.payload import packing
 from gatherlib.storage import batch_files, writer
@@ -265,6 +266,30 @@ def test_a_full_disk_is_an_error_that_keeps_what_was_written(tmp_path):
     assert len(Results(tmp_path, partial=True).read()["id"]) == 16
     everyones("have looked")
     assert_same(results.gather(), expected(list(range(23))))
+
+
+def test_a_flush_just_after_a_failed_write_does_not_lose_that_write(tmp_path, monkeypatch):
+    monkeypatch.setattr(writer, "_DELAY_SECONDS", 0)
+    has_failed = threading.Event()
+
+    def fail_once():
+        if not has_failed.is_set():
+            has_failed.set()
+            raise OSError("The disk is full.")
+
+    class SlowInTheBackground(threading.Condition):
+        def __enter__(self):
+            time.sleep(0.1 * (threading.current_thread() is not threading.main_thread()))
+            return super().__enter__()
+
+    writing = writer.Writer(tmp_path, "run", fail_once)
+    writing._changed = SlowInTheBackground()
+    writing.put(packing.pack({(): torch.ones(2)}, 7, keep="disk"), Label(0))
+    assert has_failed.wait(30)
+    with suppress(GatherError):  # It hears of the failure, unless that was over before it began.
+        writing.flush()
+    writing.flush()
+    assert [entry.place for entry in writing.entries] == [7]
 
 
 def test_finished_work_reaches_the_disk_while_the_loop_is_busy(tmp_path):

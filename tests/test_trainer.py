@@ -20,20 +20,9 @@ from gatherlib.integrations.transformers import (
 
 from loaders import EveryOther, Packed, Passing
 from ranks import rank, refused, run_on_ranks
-from samples import Stream
+from samples import Echo, Stream
 
 pytestmark = pytest.mark.ranks(1, 2)
-
-
-class Echo(torch.nn.Module):
-    """The loss of a sample is its id."""
-
-    def __init__(self):
-        super().__init__()
-        self.weight = torch.nn.Parameter(torch.zeros(()))
-
-    def forward(self, x, labels):
-        return {"loss": x.float().mean() + 0 * self.weight, "logits": x[:, None].float()}
 
 
 def rows(count):

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 import gatherlib
 
 from device_scenarios import SCENARIOS
+from samples import Echo
 
 
 def memory_of_the_first_gather(world):
@@ -46,15 +47,6 @@ def the_host_does_not_wait_for_the_model(world):
         busy = torch.cuda.current_stream().record_event()
         gatherlib.gather_for_metrics(data), results.add(data), mean.add(data["x"], data["x"])
     assert not busy.query()
-
-
-class Echo(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.weight = torch.nn.Parameter(torch.zeros(()))
-
-    def forward(self, x, labels):
-        return {"loss": x.float().mean() + 0 * self.weight, "logits": x[:, None].float()}
 
 
 def the_drop_in(world):

@@ -25,6 +25,34 @@ class Passing(IterableDataset):
         yield from self.iterator
 
 
+class Rewinding(IterableDataset):
+    """Its own iterator, which starts again at each `iter`, as litdata's and lhotse's do."""
+
+    def __init__(self, items):
+        self.items = items
+
+    def __iter__(self):
+        self.unread, self.starts = iter(self.items), getattr(self, "starts", 0) + 1
+        assert self.starts < 100, "It is started again and again."
+        return self
+
+    def __next__(self):
+        return next(self.unread)
+
+
+class SizedRewinding(Rewinding):
+    def __len__(self):
+        return len(self.items)
+
+
+class NextOnly(Stream):
+    """Its iterator has no `__iter__`, which a DataLoader does not need."""
+
+    def __iter__(self):
+        unread = iter(self.items)
+        return type("Reader", (), {"__next__": lambda _: next(unread)})()
+
+
 def refilled_batches():
     batch = []
     for index in range(7):
@@ -82,6 +110,11 @@ LOADERS = {
     "stream of strings": lambda: DataLoader(Stream("abcdefghi"), batch_size=2),
     "stream with workers": lambda: DataLoader(Stream(range(15)), batch_size=3, num_workers=2),
     "stream of batches": lambda: DataLoader(Stream(torch.arange(11).split(3)), batch_size=None),
+    "rewinding stream": lambda: DataLoader(Rewinding(range(7)), batch_size=2),
+    "rewinding sampler": lambda: DataLoader(
+        range(5), batch_sampler=SizedRewinding([[0, 1], [2, 3], [4]])
+    ),
+    "iterator without __iter__": lambda: DataLoader(NextOnly(range(7)), batch_size=2),
     "own __iter__": lambda: EveryOther(range(19), batch_size=2),
     "list of batches": lambda: list(torch.arange(11).split(3)),
 }

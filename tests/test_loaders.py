@@ -27,7 +27,7 @@ from torch.utils.data import (
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import gatherlib
-from gatherlib import gather_for_metrics, prepare
+from gatherlib import count_batches, gather_for_metrics, prepare
 from gatherlib.loading.sources import indexed
 
 from loaders import LOADERS, refilling
@@ -501,3 +501,15 @@ def test_a_sampler_that_is_its_own_iterator_and_starts_again_at_each_iter():
             return next(self.rest)
 
     assert gathered(prepare(DataLoader(range(5), batch_sampler=Restarting()))) == list(range(5))
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_the_count_is_that_of_the_plain_loader_before_and_after_a_pass(name):
+    original = LOADERS[name]()
+    before = count_batches(original)
+    assert before == sum(1 for _ in original) == count_batches(original)
+
+
+@pytest.mark.ranks(2)
+def test_the_remainder_of_a_sampler_that_is_its_own_iterator():
+    assert prepare(LOADERS["rewinding sampler"]()).remainder == 1

@@ -35,17 +35,22 @@ def count_up_to(loader: Any, limit: int) -> int | None:
 
 def _check_repeatable(source: Any) -> None:
     """Refuse what is plainly an iterator, before any of it is read."""
-    held = [value for value in samplers.attributes_of(source) if isinstance(value, Iterator)]
     is_bare = isinstance(source, Iterator) and not hasattr(source, "__dict__")
-    if is_bare or (held and iter(source) is iter(source)):
+    held = _iterators_in(source)
+    # One that starts again at `iter` has replaced an iterator by then.
+    if is_bare or (held and iter(source) is iter(source) and _iterators_in(source) == held):
         raise _one_shot()
+
+
+def _iterators_in(source: Any) -> list[Iterator[Any]]:
+    return [value for value in samplers.attributes_of(source) if isinstance(value, Iterator)]
 
 
 def _read(source: Any, limit: int) -> int | None:
     """Count the items, leave the random numbers as they were, and check that none was used up."""
 
     def start() -> tuple[int | None, Iterator[Any]]:
-        items = iter(source)
+        items = samplers.started(source)
         return next(map(fingerprint.of_value, items), None), items
 
     generators = samplers.generators_of(source)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import repeat, tee
+from itertools import tee
 from typing import Any
 
 import numpy as np
@@ -80,7 +80,7 @@ class IndexedSource(Source):
             yield None
             return
         with samplers.unsplit(self.splitters), samplers.rehearsal(self.loader) as copy:
-            yield self._reading(copy, partial(iter, copy), iter)
+            yield self._reading(copy, partial(samplers.started, copy), iter)
 
     def select(self, batch: Batch, rows: list[int]) -> Batch:
         indices = batch.content
@@ -95,15 +95,14 @@ class IndexedSource(Source):
 
     def _start_sampler(self, as_if_new: bool) -> Iterator[Any]:
         """Do as DataLoader does, so that a seed gives the very order of the plain loader."""
-        indices: Iterator[Any] = iter(self._sampler)
+        indices = samplers.started(self._sampler)
         if self._persistent is None or as_if_new:
             self._seed = draw_seed(self.loader.generator)
             if self.loader.num_workers:
-                indices = iter(self._sampler)
+                indices = samplers.started(self._sampler)
         else:  # With persistent workers, DataLoader draws no seed for a later pass.
             self._seed = batch_seed(self._seed, -2)
-        # Some samplers are their own iterator, and start again at each `iter`.
-        return map(next, repeat(indices))
+        return indices
 
     def _batches(self, start: Any) -> Iterator[Batch]:
         is_watched = self.is_checked and not self.loader.num_workers

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterable, Iterator, Sized
 from contextlib import contextmanager
-from itertools import islice
+from itertools import islice, repeat
 from typing import Any
 
 from torch import Tensor
@@ -139,6 +139,14 @@ def rehearsal(loader: Any) -> Iterator[Any]:
     with random_state.untouched(random_state.rngs_in([])):
         random_state.draw_seed(generator)  # As a DataLoader does, before it reads the sampler
         yield double
+
+
+def started(iterable: Any) -> Iterator[Any]:
+    """Call `iter` once, as a DataLoader does, and return an iterator that is safe to pass around.
+
+    Some samplers and streams are their own iterator, and start again at each `iter`.
+    """
+    return map(next, repeat(iter(iterable)))
 
 
 def without_steering(indices: Iterator[Any], dataset: Any) -> Iterator[Any]:

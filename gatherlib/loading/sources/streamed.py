@@ -103,7 +103,7 @@ def _is_simple(loader: Any) -> bool:
 
 def _lists(loader: DataLoader[Any]) -> Iterator[list[Any]]:
     draw_seed(loader.generator)  # As DataLoader does
-    samples, size = iter(loader.dataset), loader.batch_size
+    samples, size = samplers.started(loader.dataset), loader.batch_size
     while len(batch := list(islice(samples, size))) == size:
         yield batch
     if batch and not loader.drop_last:

@@ -21,14 +21,15 @@ def batches(job, steps):
 
 
 def per_step(job, steps, make, theirs=None, ours=gatherlib.gather_for_metrics, floor_bytes=None):
-    """`make(place)` gives a batch's data. Only the gathers are timed."""
+    """`make(place)` gives a batch's data. The loop is timed with its gathers."""
     accelerator = accelerate.Accelerator(cpu=job.is_cpu)
     data = [make(step * job.size + job.rank) for step in range(min(steps, 50))]
 
     def contender(loader, gather):
         def run(clock):
-            results = (clock.call(gather, data[step % 50]) for step, _ in enumerate(loader))
-            return [result for step, result in enumerate(results) if step in (0, steps - 1)]
+            with clock.running():
+                results = (gather(data[step % 50]) for step, _ in enumerate(loader))
+                return [result for step, result in enumerate(results) if step in (0, steps - 1)]
 
         return run
 
@@ -151,13 +152,18 @@ def records(job):
 def collecting(job, data, **options):
     loader = gatherlib.prepare(batches(job, len(data)), group=job.group)
 
-    def run(clock):
-        results = clock.call(gatherlib.Collector, loader, **options)
+    def run():
+        results = gatherlib.Collector(loader, **options)
         for step, _ in enumerate(loader):
-            clock.call(results.add, data[step])
-        return clock.call(results.gather)
+            results.add(data[step])
+        return results.gather()
 
-    return run
+    return lambda clock: clock.call(run)
+
+
+def own_share(steps):
+    """The loader of a peer that has none. It has one rank's batches, and nothing to deal."""
+    return DataLoader(range(steps))
 
 
 def in_order(parts):
@@ -168,13 +174,12 @@ def in_order(parts):
 def at_the_end(data):
     """As detectron2 does. It skips the copy that keeps a result safe from later changes."""
 
-    def run(clock):
-        parts = [None] * dist.get_world_size()
-        with clock.running():
-            dist.all_gather_object(parts, [{k: v.cpu() for k, v in x.items()} for x in data])
-            return {key: torch.cat([batch[key] for batch in in_order(parts)]) for key in data[0]}
+    def run():
+        parts, steps = [None] * dist.get_world_size(), enumerate(own_share(len(data)))
+        dist.all_gather_object(parts, [{k: v.cpu() for k, v in data[i].items()} for i, _ in steps])
+        return {key: torch.cat([batch[key] for batch in in_order(parts)]) for key in data[0]}
 
-    return run
+    return lambda clock: clock.call(run)
 
 
 @case("300 small steps through Collector", "gloo2", "nccl2")
@@ -183,14 +188,13 @@ def collector_small(job):
     accelerator = accelerate.Accelerator(cpu=job.is_cpu)
     loader = accelerator.prepare(batches(job, 300))
 
-    def theirs(clock):
-        steps = [clock.call(accelerator.gather_for_metrics, data[i]) for i, _ in enumerate(loader)]
-        with clock.running():
-            return {key: torch.cat([step[key] for step in steps]).cpu() for key in data[0]}
+    def theirs():
+        steps = [accelerator.gather_for_metrics(data[i]) for i, _ in enumerate(loader)]
+        return {key: torch.cat([step[key] for step in steps]).cpu() for key in data[0]}
 
     return {
         "gatherlib": collecting(job, data),
-        "Accelerate": theirs,
+        "Accelerate": lambda clock: clock.call(theirs),
         "all_gather_object": at_the_end(data),
         FLOOR: floor(job, 1, 300 * BATCH * 68),
     }
@@ -230,9 +234,10 @@ def list_state(job):
 
     def theirs(clock):
         metric = Listed().to(job.device)
-        for step, _ in enumerate(batches(job, 1000 // job.size)):
-            clock.call(metric.update, *data[step])
-        scores, labels = clock.call(metric.compute)
+        with clock.running():
+            for step, _ in enumerate(own_share(1000)):
+                metric.update(*data[step])
+            scores, labels = metric.compute()
         order = labels.argsort(stable=True)  # It goes rank by rank. Sorting that is not timed.
         return scores[order].cpu(), labels[order].cpu()
 

@@ -58,7 +58,7 @@ def iterate(job):
 @case("Iterating a stream of tensors", "gloo2")
 def stream(job):
     rows = [{"ids": torch.arange(128) + i, "label": i % 2} for i in range(19_200)]
-    return iterating(job, DataLoader(Stream(rows), 32))
+    return streaming(job, Stream(rows), 32)
 
 
 @case("Iterating a stream of small dicts", "gloo2")
@@ -67,17 +67,20 @@ def dict_stream(job):
         return ({"id": i, "score": i / 3, "text": f"row {i}"} for i in range(40_000))
 
     stream = type("Generated", (IterableDataset,), {"__iter__": lambda _: rows()})()
-    contenders = iterating(job, DataLoader(stream, 40))
-    return contenders | {FLOOR: lambda clock: clock.call(read_and_compare, stream, job.size)}
+    return streaming(job, stream, 40)
 
 
-def read_and_compare(stream, ranks):
-    """Every sample is read and checksummed, and one rank's share is collated."""
-    samples = iter(stream)
-    for place, batch in enumerate(iter(lambda: list(islice(samples, 40)), [])):
-        fingerprint.of_samples(batch)
-        if place % ranks == 0:
-            default_collate(batch)
+def streaming(job, stream, size):
+    def read_and_compare():
+        """Every sample is read and checksummed, and one rank's share is collated."""
+        samples = iter(stream)
+        for place, batch in enumerate(iter(lambda: list(islice(samples, size)), [])):
+            fingerprint.of_samples(batch)
+            if place % job.size == 0:
+                default_collate(batch)
+
+    contenders = iterating(job, DataLoader(stream, size))
+    return contenders | {FLOOR: lambda clock: clock.call(read_and_compare)}
 
 
 @case("The first batch of 600,000", "gloo2", rounds=15)

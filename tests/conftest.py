@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 from functools import partial
 
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", TOKENIZERS_PARALLELISM="false")
@@ -21,10 +22,10 @@ def pytest_addoption(parser):
 
 
 def pytest_ignore_collect(collection_path, config):
+    """A file whose tests are all slow is not even imported, since that is slow too."""
     if config.getoption("quick") and collection_path.suffix == ".py":
-        return (
-            "pytestmark = pytest.mark.slow" in collection_path.read_text() or None
-        )  # Saves imports
+        marks = re.search(r"^pytestmark = .*\.slow", collection_path.read_text(), re.MULTILINE)
+        return True if marks else None
     return None
 
 

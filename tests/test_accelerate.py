@@ -22,7 +22,7 @@ from loaders import LOADERS
 from ranks import everyones, rank, refused
 from samples import Growing, SizedStream, Stream, collected, flat, gathered
 
-pytestmark = pytest.mark.ranks(2)
+pytestmark = [pytest.mark.slow, pytest.mark.ranks(2)]
 
 
 def ours(**options):

@@ -16,7 +16,7 @@ from gatherlib.integrations.accelerate.saved_state import is_within_a_pass
 from ranks import rank, refused, seed_all
 from samples import SizedStream, Stream, flat, plain
 
-pytestmark = pytest.mark.ranks(2)
+pytestmark = [pytest.mark.slow, pytest.mark.ranks(2)]
 
 
 def accelerator_of(library, steps=1, **options):

@@ -166,6 +166,7 @@ def test_the_plan_is_what_accumulate_yields(samples, batch_size, schedule):
 
 
 @pytest.mark.ranks(2, 3)
+@pytest.mark.slow
 def test_the_plan_holds_on_several_ranks(ranks):
     dice = random.Random(ranks)
     for _ in range(40):

@@ -15,6 +15,7 @@ from samples import collected, flat, gathered, numbers
 
 
 @pytest.mark.ranks(1, 3)
+@pytest.mark.slow
 def test_every_loader_gives_the_rows_of_one_process():
     for name, make in (LOADERS | {"shuffled": lambda: DataLoader(range(30), 2, True)}).items():
         seed_all(rank())

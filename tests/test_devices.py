@@ -22,6 +22,8 @@ from ranks import free_port, rank, refused, run, run_on_ranks
 from samples import Drawn, Mapped, flat, gathered, numbers
 from second_device import counts, machine
 
+pytestmark = pytest.mark.slow
+
 GROUPS = ["device only", "with gloo", "no host channel"]
 
 
@@ -305,7 +307,6 @@ def test_some_ranks_can_have_a_channel_without_the_others():
     on_devices(body)
 
 
-@pytest.mark.slow
 def test_the_group_that_init_made_is_destroyed_at_exit():
     script = (
         "import atexit, torch.distributed as dist, gatherlib;"

@@ -80,6 +80,7 @@ def test_a_result_too_large_for_its_receiver_is_refused(monkeypatch):
 
 
 @pytest.mark.ranks(3)
+@pytest.mark.slow
 def test_a_long_wait_is_logged_with_the_ranks_awaited(monkeypatch, caplog):
     monkeypatch.setattr(waiting, "LOG_EVERY_SECONDS", 0.3)
     gather(0)
@@ -105,6 +106,7 @@ def test_the_default_timeout(source):
     run_on_ranks(3, body, limit=20, silent=[1])
 
 
+@pytest.mark.slow
 def test_a_rank_that_died_earlier_is_named():
     def body():
         gather(0)

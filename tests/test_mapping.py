@@ -160,6 +160,7 @@ def test_a_failure_on_one_rank_stops_all(make):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.slow
 def test_a_slow_batch_elsewhere_does_not_cost_the_group(monkeypatch):
     monkeypatch.setattr(alarm, "_SHARDED_SECONDS", 0.01)
     with refused("ZeroDivisionError"):
@@ -223,6 +224,7 @@ def resumed(folder, words, function=sampled, **options):
     return map_batches(function, words, folder=folder, resume="a", **options)
 
 
+@pytest.mark.slow
 def test_a_killed_job_resumes_on_other_ranks_with_the_samples_of_an_unbroken_one(tmp_path):
     def killed(words):
         if WORDS[0] in words:  # It is among the shortest, and so the last.
@@ -245,6 +247,7 @@ def test_a_killed_job_resumes_on_other_ranks_with_the_samples_of_an_unbroken_one
 
 
 @pytest.mark.ranks(1, 3)
+@pytest.mark.slow
 def test_resuming_by_item(tmp_path):
     def computed(words, **options):
         function = Recorded(upper)

@@ -8,6 +8,8 @@ import torch.distributed as dist
 from programs import check, check_any_loop
 from ranks import rank
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.ranks(*range(1, 9))
 def test_any_number_of_ranks_gives_what_one_process_gives(ranks):

@@ -17,6 +17,7 @@ from samples import Stream, collected, flat, gathered, numbers
 
 @pytest.mark.ranks(1, 3, 5)
 @pytest.mark.parametrize("kind", [list, Stream])
+@pytest.mark.slow
 def test_each_sample_once_in_order_and_in_even_steps(kind, ranks):
     for samples, size in itertools.product(range(0, 34, 3), (2, 4)):
         loader = prepare(DataLoader(kind(range(samples)), size), split_last=True)

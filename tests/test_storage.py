@@ -292,6 +292,7 @@ def test_a_flush_just_after_a_failed_write_does_not_lose_that_write(tmp_path, mo
     assert [entry.place for entry in writing.entries] == [7]
 
 
+@pytest.mark.slow
 def test_finished_work_reaches_the_disk_while_the_loop_is_busy(tmp_path):
     loader = numbers(3, 1)
     results = Collector(loader, folder=tmp_path)

@@ -13,6 +13,8 @@ from gatherlib.integrations.torchmetrics import exact
 from ranks import counting_collectives, refused
 from samples import numbers
 
+pytestmark = pytest.mark.slow
+
 dice = torch.Generator().manual_seed(0)
 SCORES, LABELS = (
     torch.rand(37, 3, generator=dice).softmax(1),

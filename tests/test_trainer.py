@@ -22,7 +22,7 @@ from loaders import EveryOther, Packed, Passing
 from ranks import rank, refused, run_on_ranks
 from samples import Echo, Stream
 
-pytestmark = pytest.mark.ranks(1, 2)
+pytestmark = [pytest.mark.slow, pytest.mark.ranks(1, 2)]
 
 
 def rows(count):

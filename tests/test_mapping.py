@@ -275,6 +275,23 @@ def test_resuming_by_item(tmp_path):
 
 
 @pytest.mark.ranks(1)
+@pytest.mark.parametrize("pad_value", [None, 0])
+def test_replaced_and_removed_items_leave_no_trace(pad_value, tmp_path):
+    def job(words, **options):
+        def ids(batch):
+            return torch.tensor([list(word.encode()) for word in batch])
+
+        return map_batches(ids, words, pad_value=pad_value, **options)
+
+    stored = {"folder": tmp_path, "resume": "a"}
+    run_on_ranks(2, lambda: job(["three", "seven", "eight"], **stored))
+    want = job(["one", "two"])
+    for got in run_on_ranks(3, lambda: job(["one", "two"], **stored)).values():
+        assert_same(got, want)
+    assert_same(Results(tmp_path).read(), want)
+    assert_same(torch.cat(list(Results(tmp_path))), want)
+
+
 def test_items_that_differ_only_in_form_are_told_apart(tmp_path):
     zeros = torch.zeros(4, dtype=torch.int32)
     forms = ["1", 1, 1.0, [1], (1,), [["a"], ["b"]], [["a", "b"]], zeros, zeros.view(2, 2)]

@@ -47,6 +47,8 @@ class Results:
                 "pass `partial=True`."
             )
         self._rows = progress.rows
+        if progress.places is not None:
+            self._entries = {place: self._entries[place] for place in progress.places}
         layouts = {entry.layout: None for entry in self._entries.values()}
         self._layout = common_layout(layouts, self._padding)
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from gatherlib.passes import labels
 from gatherlib.passes.labels import Label
 from gatherlib.storage import batch_files, item_store, metadata
 from gatherlib.storage.metadata import Manifest
@@ -19,6 +20,8 @@ class Progress(NamedTuple):
     unit: str
     rows: Any = None
     """For `map_batches`, the stored row of each item that is done."""
+    places: list[int] | None = None
+    """The batches through which `rows` count."""
 
     def __str__(self) -> str:
         if self.total is None:
@@ -45,11 +48,10 @@ def progress_of(
         return Progress(len(stored), next((x for x in lengths if x is not None), None), "batches")
     inputs = list(filter(None, (metadata.read_input(folder, manifest.run) for folder in folders)))
     if not inputs:  # Without it, no result is known to be of the input as it is now.
-        return Progress(0, None, "items", item_store.current_rows({}, metadata.Input("", 0, 0, [])))
+        return Progress(0, None, "items", labels.joined([]), [])
     latest = max(inputs, key=lambda found: found.first_place)
-    rows = item_store.current_rows(stored, latest)
-    rows = rows[rows >= 0]
-    return Progress(len(rows), latest.items, "items", rows)
+    places, rows = item_store.current_results(stored, latest)
+    return Progress(len(rows), latest.items, "items", rows, places)
 
 
 def statuses(folder: Path) -> list[Status]:
@@ -68,5 +70,5 @@ def _status(folder: Path) -> Status:
         # A damaged file holds nothing that is done, and a job may just have removed it.
         with suppress(FileNotFoundError, pa.ArrowInvalid):
             stored.update(batch_files.labels_in(file))
-    done, total, unit, _ = progress_of([folder], manifest, stored)
+    done, total, unit, *_ = progress_of([folder], manifest, stored)
     return Status(str(folder), manifest.key, done, total, unit, is_locked)

@@ -11,6 +11,7 @@ import pytest
 import torch
 import torchmetrics
 from lightning.pytorch.callbacks import BasePredictionWriter
+from monai.metrics import DiceMetric
 from torch.utils.data import DataLoader
 
 import gatherlib
@@ -184,23 +185,110 @@ def test_what_a_module_keeps_by_itself_leaves_out_the_filler():
         assert got == want
 
 
-def test_a_ranks_own_value_is_warned_of_and_an_uneven_all_gather_is_refused():
-    class Gathering(Keeping):
-        def on_test_epoch_end(self):
-            self.log("own", float(self.count))
-            if self.gathers:
-                self.all_gather(torch.cat(self.outputs))
+class Buffered(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("rows", torch.zeros(()))
+        self.batches = []
+
+    def forward(self, batch):
+        self.rows += len(batch)
+        self.batches.append(batch)
+
+
+class Metered(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.dice, self.nested = DiceMetric(), torch.nn.ModuleDict({"meter": Buffered()})
+
+    def test_step(self, batch):
+        masks = torch.stack([batch % 2, batch % 3 > 0, batch > 9], 1).float().view(-1, 1, 3, 1)
+        self.dice(masks, torch.ones_like(masks)), self.nested.meter(batch)
+
+    def on_test_epoch_end(self):
+        self.log("dice", self.dice.aggregate())
+        self.log("rows", self.nested.meter.rows, sync_dist=True, reduce_fx="sum")
+        self.log("mean", torch.cat(joined(self.nested.meter.batches)).float().mean())
+
+
+def joined(items):
+    return gatherlib.gather(gatherlib.Rows(items))
+
+
+def test_other_libraries_metrics_and_modules_that_count_leave_out_the_filler():
+    def job(make, cls):
+        return make(cls).test(Metered(), DataLoader(range(40), batch_size=16), verbose=False)[0]
+
+    want = on_devices(1, lambda make: job(make, lightning.Trainer))[0]
+    assert want["rows"] == 40 and want["mean"] == 19.5
+    for got in on_devices(2, lambda make: job(make, Trainer)).values():
+        assert got == pytest.approx(want)
+
+
+class Ending(lightning.LightningModule):
+    def __init__(self, end, keeps):
+        super().__init__()
+        self.end, self.keeps, self.outputs, self.rows = end, keeps, [], torchmetrics.SumMetric()
+
+    def test_step(self, batch):
+        self.rows.update(len(batch))
+        self.outputs += [batch.float()] * self.keeps
+
+    def on_test_epoch_end(self):
+        self.end(self)
+
+
+def ended_by(end, make, keeps=True):
+    loader = DataLoader(range(40), batch_size=16)
+    return make(Trainer).test(Ending(end, keeps), loader, verbose=False)
+
+
+def test_an_epochs_value_that_one_device_would_not_log_is_refused():
+    def job(make):
+        for sync in (False, True):
+            with refused("different values for mean.*gatherlib.gather"):
+                ended_by(
+                    lambda m, s=sync: m.log("mean", torch.cat(m.outputs).mean(), sync_dist=s), make
+                )
+        with refused("as many rows on each rank"):
+            ended_by(lambda m: m.all_gather(torch.cat(m.outputs)), make)
+        summed = {"sync_dist": True, "reduce_fx": "sum"}
+        with refused("rows is summed over the ranks"):
+            ended_by(lambda m: m.log("rows", m.rows.compute().item(), **summed), make, keeps=False)
+        return ended_by(lambda m: m.log("mean", torch.cat(joined(m.outputs)).mean()), make)
+
+    assert on_devices(2, job) == {0: [{"mean": 19.5}], 1: [{"mean": 19.5}]}
+
+
+def test_a_tensor_that_counts_in_place_is_seen_and_a_rank_may_have_kept_nothing():
+    class Counted(Ending):
+        def test_step(self, batch):
+            self.total += batch.sum()
+
+    class Listed(Ending):
+        def test_step(self, batch):
+            self.outputs.append({"loss": batch.float().mean()})
+
+    def mean_loss(module):
+        module.log("loss", torch.stack([x["loss"] for x in joined(module.outputs)]).mean())
 
     def job(make):
-        module, loader = Gathering(), DataLoader(range(40), batch_size=16)
-        module.gathers = False
+        module, loader = Counted(lambda m: m.log("total", m.total), False), DataLoader(range(4), 2)
+        module.total = torch.zeros(())
+        with refused("different values for total"):
+            make(Trainer).test(module, loader, verbose=False)
+        return make(Trainer).test(Listed(mean_loss, False), loader, verbose=False)
+
+    assert list(on_devices(3, job).values()) == [[{"loss": 1.5}]] * 3
+
+
+def test_a_value_that_is_meant_to_be_one_ranks_is_accepted():
+    def job(make):
+        ended_by(lambda m: m.log("time", m.global_rank + 1.0, rank_zero_only=True), make)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            make(Trainer).test(module, loader, verbose=False)
-        module.gathers = True
-        with refused("as many rows on each rank"):
-            make(Trainer).test(module, loader, verbose=False)
-        return any("different values for own" in str(x.message) for x in caught)
+            ended_by(lambda m: m.log("time", m.global_rank + 1.0), make, keeps=False)
+        return any("different values for time" in str(x.message) for x in caught)
 
     assert on_devices(2, job) == {0: True, 1: False}
 

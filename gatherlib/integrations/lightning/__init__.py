@@ -1,8 +1,8 @@
 """Lightning's Trainer, with exact validation, test and predict.
 
 `trainer` has the class. It wraps each evaluation `loader`, and hooks into Lightning's loops for
-`evaluating` and `predicting`. `logs` keeps what `self.log` is given, and `belongings` finds
-what the user's code keeps by itself.
+`evaluating` and `predicting`. `logs` keeps what `self.log` is given in the steps, and `epoch_end`
+checks what it is given after them. `belongings` finds what the user's code keeps by itself.
 """
 
 from gatherlib.integrations.lightning.trainer import Trainer

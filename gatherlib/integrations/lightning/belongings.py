@@ -3,9 +3,15 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from enum import Enum
 from functools import cache, partial
+from io import IOBase
+from logging import Logger
 from numbers import Number
+from pathlib import PurePath
+from types import FunctionType, ModuleType
 from typing import Any
+from zlib import crc32
 
 import numpy as np
 import torch
@@ -19,7 +25,9 @@ from gatherlib.payload.codecs import dense
 
 _CONTAINERS = (list, dict, set, deque)
 _PLAIN = (*_CONTAINERS, tuple, Tensor, np.ndarray, np.generic, Number, str, type(None))
+_SETTINGS = (Enum, FunctionType, Logger, Module, PurePath, torch.device, torch.dtype)
 _MOST_ITEMS_SEARCHED = 10_000
+_MOST_BYTES_OUTLINED = 1 << 20
 _MOST_BYTES_COPIED = 256 << 20
 
 
@@ -53,6 +61,19 @@ def undone(trainer: Any) -> Iterator[None]:
             restore()
 
 
+def outline(trainer: Any) -> list[Any]:
+    """Return something that differs once a list has grown, or a counter or a tensor has changed."""
+    return [_outline_of(value) for value in _held(trainer)]
+
+
+def _outline_of(value: Any) -> Any:
+    if isinstance(value, _CONTAINERS):
+        return len(value)
+    if _is_array(value):
+        return crc32(dense.to_bytes(value)) if value.nbytes <= _MOST_BYTES_OUTLINED else id(value)
+    return repr(value) if isinstance(value, (Number, np.generic)) else None
+
+
 def _owners(trainer: Any) -> list[Any]:
     callbacks = [x for x in trainer.callbacks if not type(x).__module__.startswith("lightning.")]
     return [trainer.lightning_module, *callbacks]
@@ -60,7 +81,7 @@ def _owners(trainer: Any) -> list[Any]:
 
 def _held(trainer: Any) -> Iterator[Any]:
     waiting = deque(x for owner in _owners(trainer) for x in _in_order(_attributes(owner)))
-    waiting += trainer.lightning_module.buffers(recurse=False)
+    waiting += trainer.lightning_module.children()
     seen = {}
     while waiting:
         value = waiting.popleft()
@@ -71,6 +92,8 @@ def _held(trainer: Any) -> Iterator[Any]:
         if isinstance(value, (list, tuple, deque, dict)):
             if len(value) <= _MOST_ITEMS_SEARCHED:
                 waiting += _in_order(value) if isinstance(value, dict) else value
+        elif isinstance(value, Module):
+            waiting += [vars(value)] if _is_meter(value) else value.children()
         elif _is_plain_object(value):
             waiting.append(vars(value))
 
@@ -79,11 +102,25 @@ def _in_order(items: dict[Any, Any]) -> list[Any]:
     return [items[key] for key in sorted(items, key=repr)]
 
 
-def _is_plain_object(value: Any) -> bool:
-    """Such as a meter with a sum and a count. A logger or a file holds more than data."""
+def _is_meter(module: Module) -> bool:
+    """Whether it has no weights, and so may be there to count. `States` looks after Metrics."""
+    package = type(module).__module__.partition(".")[0]
+    if isinstance(module, Metric) or package in ("torch", "torchmetrics"):
+        return False
+    # The first FSDP takes the weights out of the modules that have some.
+    has_flat_weights = getattr(module, "_fsdp_use_orig_params", None) is False
+    return not has_flat_weights and next(module.parameters(), None) is None
+
+
+def _is_plain_object(value: Any, depth: int = 3) -> bool:
+    """Such as a meter, or a metric of MONAI's. What has a file or a lock holds more than data."""
     held = getattr(value, "__dict__", None)
-    is_candidate = type(held) is dict and not (callable(value) or isinstance(value, _PLAIN))
-    return is_candidate and all(isinstance(x, _PLAIN) for x in vars(value).values())
+    if type(held) is not dict or isinstance(value, (*_PLAIN, *_SETTINGS, IOBase, ModuleType)):
+        return False
+    return depth > 0 and all(
+        isinstance(x, (*_PLAIN, *_SETTINGS)) or _is_plain_object(x, depth - 1)
+        for x in held.values()
+    )
 
 
 def _attributes(owner: Any) -> dict[str, Any]:
@@ -124,7 +161,8 @@ def _items(container: Any) -> Any:
 
 
 def _is_array(value: Any) -> bool:
-    return type(value) in (Tensor, np.ndarray) and dense.is_dense(value)
+    has_values = type(value) is np.ndarray or (type(value) is Tensor and not value.is_meta)
+    return has_values and dense.is_dense(value)
 
 
 def _restorer_of_array(array: Any) -> Callable[[], None]:

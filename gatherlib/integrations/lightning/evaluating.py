@@ -1,6 +1,5 @@
 """Makes one run of Lightning's validation or test loop exact."""
 
-import warnings
 from contextlib import ExitStack
 from functools import cached_property
 from itertools import compress
@@ -11,7 +10,7 @@ from torch import Tensor
 from gatherlib.errors import GatherError
 from gatherlib.exchange import engine
 from gatherlib.groups import Group
-from gatherlib.integrations.lightning import belongings, logs
+from gatherlib.integrations.lightning import belongings, epoch_end, logs
 from gatherlib.integrations.lightning.loader import EvaluationLoader, closing_call
 from gatherlib.integrations.patching import replaced
 from gatherlib.integrations.torchmetrics.adapter import is_exact
@@ -32,7 +31,8 @@ class Evaluation:
         self._place: int | None = None
         self._counts = True
         self._changed, self._exports = States([]), [Exported()]
-        self._logged_outside_steps: dict[str, float] = {}
+        self._their_hooks = loop._on_evaluation_epoch_end
+        self._report: epoch_end.Report | None = None
         stack.enter_context(replaced(self._results, log=self._log))
         stack.enter_context(replaced(self._trainer.strategy, all_gather=self._all_gather))
         stack.enter_context(
@@ -41,6 +41,7 @@ class Evaluation:
                 _evaluation_step=self._step,
                 _store_dataloader_outputs=self._end_loader,
                 on_run_end=self._end,
+                _on_evaluation_epoch_end=self._run_epoch_end_hooks,
             )
         )
 
@@ -51,6 +52,7 @@ class Evaluation:
         exact = {id(part) for x in modules if is_exact(x) for part in x.modules()}
         states = States([x for x in modules if id(x) not in exact])
         self._updates_before = list(map(updates_of, states.metrics))
+        self._belongings_before = belongings.outline(self._trainer)
         return states
 
     def _step(self, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any) -> None:
@@ -65,8 +67,8 @@ class Evaluation:
 
     def _log(self, hook: str, name: str, value: Any, **options: Any) -> None:
         if self._place is None:
-            if isinstance(value, Tensor) and not logs.is_exact_over_ranks(options):
-                self._logged_outside_steps[name] = float(value)
+            if self._report:
+                self._report.add(name, value, options)
         elif options["on_epoch"]:
             if not self._counts:
                 return
@@ -111,15 +113,12 @@ class Evaluation:
 
     def _end(self) -> Any:
         with self._changed.kept(), self._changed.merged(self._exports):
-            outputs = self._their_end()
+            return self._their_end()
+
+    def _run_epoch_end_hooks(self) -> None:
+        """The check comes before Lightning gives the values to loggers and checkpoints."""
+        keeps_data = belongings.outline(self._trainer) != self._belongings_before
+        self._report = report = epoch_end.Report({}, keeps_data)
+        self._their_hooks()
         call = engine.Call("the end of Lightning's evaluation", may_wait_long=True)
-        first, *others = engine.share_result(self._group, call, lambda: self._logged_outside_steps)
-        names = [x for x in first if any(str(o.get(x, first[x])) != str(first[x]) for o in others)]
-        if names and self._group.rank == 0:
-            warnings.warn(
-                f"The ranks have logged different values for {', '.join(names)} outside the steps, "
-                "so that is not what one device would log. Log it in the step, or keep its data in "
-                "a torchmetrics metric.",
-                stacklevel=1,
-            )
-        return outputs
+        epoch_end.check(engine.share_result(self._group, call, lambda: report), self._group.rank)

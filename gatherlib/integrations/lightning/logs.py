@@ -33,7 +33,7 @@ class Logs:
     def add(
         self, results: Any, hook: str, name: str, value: Tensor, options: dict[str, Any], place: int
     ) -> None:
-        reduce, weight = _reduction(options), options["batch_size"]
+        reduce, weight = reduction_of(options), options["batch_size"]
         if weight is None:
             weight = extract_batch_size(results.batch) if reduce == "mean" else 1
         value = value.detach().to(torch.float64 if value.dtype == torch.float64 else torch.float32)
@@ -47,14 +47,9 @@ class Logs:
             self.entries[key] = Entry(options, reduce == "mean", order, value, weight)
 
 
-def _reduction(options: dict[str, Any]) -> str:
+def reduction_of(options: dict[str, Any]) -> str:
     reduce = options["reduce_fx"]
     return str(_REDUCTIONS.get(reduce, reduce)).lower().replace("avg", "mean")
-
-
-def is_exact_over_ranks(options: dict[str, Any]) -> bool:
-    """Whether Lightning itself makes one device's value of the ranks' own."""
-    return bool(options["sync_dist"]) and _reduction(options) != "mean"
 
 
 def without_sync(options: dict[str, Any]) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from torch.utils.data import (
 
 import gatherlib
 from gatherlib.integrations.transformers import Trainer
-from gatherlib.loading.sources import fingerprint
+from gatherlib.loading.sources import fingerprint, random_state
 from gatherlib.loading.sources.indexed import IndexedSource
 from gatherlib.passes.turns import deal
 
@@ -73,11 +73,13 @@ def dict_stream(job):
 def streaming(job, stream, size):
     def read_and_compare():
         """Every sample is read and checksummed, and one rank's share is collated."""
-        samples = iter(stream)
+        samples, rngs = iter(stream), random_state.global_rngs()
         for place, batch in enumerate(iter(lambda: list(islice(samples, size)), [])):
             fingerprint.of_samples(batch)
             if place % job.size == 0:
                 default_collate(batch)
+                # The stream's draws are told from the loop's by a look before and after a round.
+                assert random_state.states_of(rngs) == random_state.states_of(rngs)
 
     contenders = iterating(job, DataLoader(stream, size))
     return contenders | {FLOOR: lambda clock: clock.call(read_and_compare)}

@@ -292,6 +292,15 @@ def test_replaced_and_removed_items_leave_no_trace(pad_value, tmp_path):
     assert_same(torch.cat(list(Results(tmp_path))), want)
 
 
+def test_a_host_that_the_latest_call_did_not_have_adds_no_stale_row(tmp_path):
+    def job(words):
+        return map_batches(upper, words, folder=tmp_path / str(rank()), resume="a")
+
+    for hosts, words in [(1, ["a", "b"]), (2, ["x", "y"]), (1, ["a", "b"])]:
+        assert run_on_ranks(hosts, lambda words=words: job(words))[0] == upper(words)
+        assert Results(*tmp_path.iterdir()).read() == upper(words)
+
+
 def test_items_that_differ_only_in_form_are_told_apart(tmp_path):
     zeros = torch.zeros(4, dtype=torch.int32)
     forms = ["1", 1, 1.0, [1], (1,), [["a"], ["b"]], [["a", "b"]], zeros, zeros.view(2, 2)]

@@ -5,7 +5,9 @@ an item's result is in the last batch that has the item. A batch with no such re
 """
 
 import time
+from bisect import bisect
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -42,8 +44,9 @@ class ItemStore(OpenFolder):
 
     def begin(self, seed: int, items: int, outdated: list[int]) -> None:
         """Write down what the input is now, and leave out the batches that it has no use for."""
-        found = Input(self._run, items, self._first_place, outdated)
+        found = Input(self._run, items, self._first_place, outdated, [0, self._first_place])
         current = set(current_results(self._labels, found)[0])
+        found = replace(found, checked=sorted(current ^ {place + 1 for place in current}))
         entries = [entry for entry in self._stored.entries if entry.place in current]
         self._stored = self._stored._replace(entries=entries)
         self._describe_run(str(seed))
@@ -56,7 +59,8 @@ class ItemStore(OpenFolder):
 
 def current_results(stored: Mapping[int, Label], found: Input) -> tuple[list[int], Any]:
     """Return the places of the batches that hold a current result, and the items' rows in those."""
-    places = sorted(stored)
+    # A host that the latest call did not have may hold results for another input.
+    places = [x for x in sorted(stored) if x >= found.first_place or bisect(found.checked, x) % 2]
     rows = _rows_in(places, stored, found)
     ends = np.cumsum([len(stored[x].indices) // 8 for x in places])
     places = [places[n] for n in np.unique(np.searchsorted(ends, rows[rows >= 0], "right"))]

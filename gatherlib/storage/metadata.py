@@ -60,6 +60,8 @@ class Input:
     """That call's batches have places from here on."""
     outdated: list[int]
     """The items that have changed, whose results at earlier places do not count."""
+    checked: list[int]
+    """The earlier places whose items it has compared, as the start and the stop of each run."""
 
 
 @dataclass

@@ -1,10 +1,13 @@
 """An unchanged LightningModule gives on several devices what it gives on one."""
 
 import os
+import re
 import sys
 import warnings
 from collections import Counter
+from dataclasses import dataclass, field
 from types import SimpleNamespace
+from typing import ClassVar
 
 import lightning
 import pytest
@@ -17,7 +20,7 @@ from torch.utils.data import DataLoader
 import gatherlib
 from gatherlib.integrations.lightning import Trainer
 
-from ranks import free_port, refused, run, run_on_ranks
+from ranks import free_port, rank, refused, run, run_on_ranks
 from samples import Stream, plain
 
 pytestmark = pytest.mark.slow
@@ -283,14 +286,109 @@ def test_a_tensor_that_counts_in_place_is_seen_and_a_rank_may_have_kept_nothing(
 
 
 def test_a_value_that_is_meant_to_be_one_ranks_is_accepted():
+    def log_time(module):
+        module.log("time", module.global_rank + 1.0)
+
+    def declare_and_log_time(module):
+        module.trainer.logs_per_rank = {"time"}
+        log_time(module)
+
     def job(make):
-        ended_by(lambda m: m.log("time", m.global_rank + 1.0, rank_zero_only=True), make)
+        assert ended_by(declare_and_log_time, make) == [{"time": rank() + 1}]
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            ended_by(lambda m: m.log("time", m.global_rank + 1.0), make, keeps=False)
+            ended_by(log_time, make, keeps=False)
         return any("different values for time" in str(x.message) for x in caught)
 
     assert on_devices(2, job) == {0: True, 1: False}
+
+
+def test_every_name_and_every_value_of_an_epochs_end_is_compared():
+    ends = [
+        lambda m: m.log(f"of {len(m.outputs)} batches", 1.0),
+        lambda m: [m.log("loss", x) for x in (m.outputs[0].mean(), 0.0)],
+        lambda m: m.log("loss", m.outputs[0].mean(), rank_zero_only=True),
+    ]
+
+    def job(make):
+        for end in ends:
+            with refused("logged different values"):
+                ended_by(end, make)
+
+    on_devices(2, job)
+
+
+@dataclass(slots=True)
+class Slotted:
+    rows: int = 0
+    pattern: re.Pattern = field(default_factory=lambda: re.compile("a"))
+
+
+@pytest.mark.parametrize("samples", [40, 10], ids=["after a batch", "as the first step"])
+def test_a_filler_is_undone_wherever_a_step_keeps_things(samples):
+    class Everywhere(lightning.LightningModule):
+        of_class: ClassVar = []
+
+        def __init__(self):
+            super().__init__()
+            self.slotted, self.large, self.table = Slotted(), torch.zeros(1 << 19), {}
+            self.layer = torch.nn.Linear(1, 1)
+            self.layer.rows = []
+
+        def test_step(self, batch):
+            if not hasattr(self, "lazy"):
+                self.lazy, self.table["rows"] = 0, 0
+                self.register_buffer("cache", torch.ones(3), persistent=False)
+                self.layer.register_forward_hook(lambda layer, _, rows: layer.rows.extend(rows))
+            self.layer(batch.float()[:, None])
+            self.lazy += len(batch)
+            self.table["rows"] += len(batch)
+            self.slotted.rows += len(batch)
+            self.large[0] += len(batch)
+            for rows in (self.of_class, self.trainer.datamodule.rows):
+                rows.extend(batch)
+
+        def on_test_epoch_end(self):
+            lists = self.of_class, self.layer.rows, self.trainer.datamodule.rows
+            made = getattr(self, "lazy", 0), self.table.get("rows", 0)
+            for n, count in enumerate([*made, self.slotted.rows, self.large[0], *map(len, lists)]):
+                self.log(str(n), float(count), sync_dist=True, reduce_fx="sum")
+
+    def job(make):
+        module, data = Everywhere(), Data(lambda: DataLoader(range(samples), batch_size=16))
+        data.rows, trainer = [], make(Trainer)
+        first = trainer.test(module, data, verbose=False)[0]
+        data.test_dataloader = lambda: DataLoader(range(32), batch_size=16)
+        second = trainer.test(module, data, verbose=False)[0]
+        return list(first.values()), list(second.values())
+
+    assert list(on_devices(2, job).values()) == [([samples] * 7, [samples + 32] * 7)] * 2
+
+
+def test_a_trial_leaves_no_rank_without_a_batch_and_a_real_run_names_that_cause():
+    class Gathering(Module):
+        def validation_step(self, batch):
+            self.history.append(self.all_gather(batch).float().mean())
+
+        def on_validation_epoch_end(self):
+            self.log("mean", torch.stack(self.history).mean())
+            self.history.clear()
+
+    def job(make):
+        means = []
+        for options in ({"max_epochs": 1}, {"fast_dev_run": True}):
+            trainer = make(Trainer, enable_model_summary=False, **options)
+            trainer.fit(Gathering(), Data(lambda: DataLoader(range(12), batch_size=2)))
+            means.append(trainer.callback_metrics["mean"].item())
+        return means
+
+    def too_few(make):
+        module = Ending(lambda m: torch.cat(m.outputs), keeps=True)
+        with refused("rank 1, which has had no batch"):
+            make(Trainer).test(module, DataLoader(range(3), batch_size=4), verbose=False)
+
+    assert list(on_devices(3, job).values()) == [[5.5, 2.5]] * 3
+    on_devices(2, too_few)
 
 
 def test_training_stays_lightnings():

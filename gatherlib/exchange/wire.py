@@ -78,7 +78,7 @@ class Exchange:
         state = self._group.state
         state.exchanges, state.new_loaders, recent = state.exchanges + 1, 0, state.frame_sizes
         if state.has_announced:
-            waiting.withdraw_load_error(self._group)
+            waiting.withdraw_error(self._group)
         capacity = _usual_frame_size(recent) * 5 // 4 + _SPARE_BYTES
         while True:
             padded = frame[:capacity] if len(frame) > capacity else frame.ljust(capacity, b"\0")
@@ -86,7 +86,7 @@ class Exchange:
             if frames:
                 # The header of a long pass can be huge, and later calls should not pay for it.
                 recent.append(min(need, 2 * _INLINE_BYTES))
-                state.had_load_error = False
+                state.had_error = False
                 return frames
             capacity = need
 

@@ -47,8 +47,8 @@ class GroupState:
     new_loaders: int = 0
     """The loaders prepared since the latest exchange. With `exchanges`, it names a loader."""
     has_announced: bool = False
-    """Whether this rank has told the others that it cannot load a batch."""
-    had_load_error: bool = False
+    """Whether this rank has told the others of an error, such as in loading a batch."""
+    had_error: bool = False
     """Whether it has had such an error since the latest exchange."""
     store_call: Any = None
     """The latest question to the store, which may still be under way."""

@@ -34,16 +34,14 @@ def check_usable(group: Group) -> None:
         raise RankLostError(f"This group failed earlier, and cannot be used. {group.state.failure}")
 
 
-def announce_load_error(group: Group, error: BaseException) -> None:
+def announce_error(group: Group, error: BaseException, task: str = "load a batch") -> None:
     """Tell ranks that come to wait for this one. Its script may be in a barrier by then."""
     if group.size > 1 and not group.state.failure:
-        group.state.has_announced = group.state.had_load_error = True
-        group.announce(
-            f"Rank {group.rank} could not load a batch, and has not gone on: {error!r:.500}"
-        )
+        group.state.has_announced = group.state.had_error = True
+        group.announce(f"Rank {group.rank} could not {task}, and has not gone on: {error!r:.500}")
 
 
-def withdraw_load_error(group: Group) -> None:
+def withdraw_error(group: Group) -> None:
     group.state.has_announced = False
     group.announce(None)
 
@@ -74,7 +72,7 @@ def wait(
                 )
                 raise RankLostError(failure)
             # A rank that had the error too knows that the script goes on after it.
-            if now - looked >= _LOOK_EVERY_SECONDS and not group.state.had_load_error:
+            if now - looked >= _LOOK_EVERY_SECONDS and not group.state.had_error:
                 looked, note = now, _announcement(group)
                 noteless = noteless if note else now
                 if note and now - noteless >= _NOTE_STANDS_SECONDS:

@@ -30,7 +30,7 @@ class PassReader(Iterator[tuple[Step, Any]]):
         if self._failure:
             raise cannot_go_on(self._failure)
         if self.record.group.state.has_announced:
-            waiting.withdraw_load_error(self.record.group)
+            waiting.withdraw_error(self.record.group)
         try:
             for turn, batch in self._turns:
                 self.record.note(turn, not turn.idle and type(batch) is not LoadFailure)
@@ -41,13 +41,13 @@ class PassReader(Iterator[tuple[Step, Any]]):
         except BaseException as error:  # A sampler or a stream has failed, and cannot go on.
             self._failure = repr(error)
             if not isinstance(error, GatherError):
-                waiting.announce_load_error(self.record.group, error)
+                waiting.announce_error(self.record.group, error)
             raise
         if turn is None:
             self.record.end()
             raise StopIteration
         if type(batch) is LoadFailure:
-            waiting.announce_load_error(self.record.group, batch[0])
+            waiting.announce_error(self.record.group, batch[0])
             raise batch.pop()
         return Step(turn, self.record, self._lists.of(batch, turn.batch)), batch
 

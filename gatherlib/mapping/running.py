@@ -71,7 +71,7 @@ def _loop(
         except Exception as error:  # The user's code may raise anything.
             failure = _failure(error, job, step)
             if group.state.has_announced:
-                waiting.withdraw_load_error(group)
+                waiting.withdraw_error(group)
         stops = failure is not None or alarm.is_heard()
         for ranks in in_step:
             stops = any(engine.share(ranks, "a step of map_batches", stops))

@@ -5,6 +5,7 @@ a hook that does so too would then count them twice. So it compares what the ran
 """
 
 import warnings
+from collections import ChainMap
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,9 +14,14 @@ from torch import Tensor
 from gatherlib.errors import RankMismatchError
 from gatherlib.integrations.lightning import logs
 
+_IF_IT_IS_MEANT = (
+    "If a value is meant to be each rank's own, such as a time, put its name in "
+    "`trainer.logs_per_rank`."
+)
+
 
 class Logged(NamedTuple):
-    value: str
+    values: list[str]
     """As text, so that NaN equals NaN."""
     reduction: str | None
     """What Lightning does with the ranks' values, or None if each keeps its own."""
@@ -29,27 +35,30 @@ class Report(NamedTuple):
     """Whether its steps have changed a list, a counter or a tensor of the user's."""
 
     def add(self, name: str, value: Any, options: dict[str, Any]) -> None:
-        if isinstance(value, Tensor) and not options["rank_zero_only"]:
-            reduction = logs.reduction_of(options) if options["sync_dist"] else None
-            self.logged[name] = Logged(str(float(value)), reduction)
+        if isinstance(value, Tensor):
+            is_synced = options["sync_dist"] and not options["rank_zero_only"]
+            new = Logged([], logs.reduction_of(options) if is_synced else None)
+            self.logged.setdefault(name, new).values.append(str(float(value)))
 
 
 def check(reports: Sequence[Report], rank: int) -> None:
     """Raises RankMismatchError if a value is not the one that one device would log."""
     keeps_data = any(report.keeps_data for report in reports)
     differing, multiplied = [], []
-    for name, first in reports[0].logged.items():
-        is_same = all(report.logged.get(name, first) == first for report in reports)
-        if first.reduction in (None, "mean") and not is_same:
+    for name, logged in ChainMap(*(report.logged for report in reports)).items():
+        first, *others = [report.logged.get(name) for report in reports]
+        # The first rank alone often logs what all have computed.
+        is_same = all(other == first for other in others) or not any(others)
+        if logged.reduction in (None, "mean") and not is_same:
             differing.append(name)
-        elif first.reduction == "sum" and is_same and float(first.value) and not keeps_data:
-            multiplied.append(name)
+        elif logged.reduction == "sum" and is_same and not keeps_data:
+            multiplied += [name] * any(map(float, logged.values))
     if multiplied:
         raise RankMismatchError(
             f"{', '.join(multiplied)} is summed over the ranks at the epoch's end, but is the same "
             "on each, and no step has changed a counter of the module. A metric's `compute()` "
-            "covers all ranks already, so leave out `reduce_fx`. Keep a rank's own counter as an "
-            "attribute of the module."
+            "covers all ranks already, so leave out `reduce_fx`. If it is a rank's own count, "
+            "put its name in `trainer.logs_per_rank`."
         )
     found = f"The ranks have logged different values for {', '.join(differing)} at the epoch's end"
     if differing and keeps_data:
@@ -57,8 +66,7 @@ def check(reports: Sequence[Report], rank: int) -> None:
             f"{found}. A list or counter of a module or callback holds one rank's batches, so no "
             "such value is that of one device. Call `self.log` in the step, or keep the data in a "
             "torchmetrics metric, or join a list first: `gatherlib.gather(gatherlib.Rows(items))`. "
-            "Log a count with sync_dist=True and reduce_fx='sum', and a value that is meant to be "
-            "one rank's, such as a time, with rank_zero_only=True."
+            f"Log a count with sync_dist=True and reduce_fx='sum'. {_IF_IT_IS_MEANT}"
         )
     if differing and rank == 0:  # Most likely a time, or the memory in use
-        warnings.warn(f"{found}. If that is meant, pass rank_zero_only=True.", stacklevel=1)
+        warnings.warn(f"{found}. {_IF_IT_IS_MEANT}", stacklevel=1)

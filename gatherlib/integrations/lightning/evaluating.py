@@ -9,8 +9,8 @@ from torch import Tensor
 
 from gatherlib.errors import GatherError
 from gatherlib.exchange import engine
-from gatherlib.groups import Group
-from gatherlib.integrations.lightning import belongings, epoch_end, logs
+from gatherlib.groups import Group, waiting
+from gatherlib.integrations.lightning import belongings, epoch_end, logs, reachable
 from gatherlib.integrations.lightning.loader import EvaluationLoader, closing_call
 from gatherlib.integrations.patching import replaced
 from gatherlib.integrations.torchmetrics.adapter import is_exact
@@ -29,7 +29,9 @@ class Evaluation:
         self._their_log, self._their_store = self._results.log, loop._store_dataloader_outputs
         self._their_gather = self._trainer.strategy.all_gather
         self._place: int | None = None
-        self._counts = True
+        self._counts = self._is_kept = True
+        """Whether the step is one for logs and metrics, and for the user's own objects."""
+        self._has_kept_a_batch = False
         self._changed, self._exports = States([]), [Exported()]
         self._their_hooks = loop._on_evaluation_epoch_end
         self._report: epoch_end.Report | None = None
@@ -48,26 +50,36 @@ class Evaluation:
     @cached_property
     def _states(self) -> States:
         """They are found at the first step, since the hooks before it may make metrics."""
-        modules = belongings.modules_of(self._trainer)
+        modules = reachable.modules_of(self._trainer)
         exact = {id(part) for x in modules if is_exact(x) for part in x.modules()}
         states = States([x for x in modules if id(x) not in exact])
         self._updates_before = list(map(updates_of, states.metrics))
-        self._belongings_before = belongings.outline(self._trainer)
+        self._belongings_before = belongings.Snapshot(self._trainer)
         return states
 
     def _step(self, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any) -> None:
         step, self._counts = self._loaders[dataloader_idx].take_step()
         self._place = step.place
-        updating = self._states.updating((dataloader_idx, step.place))
+        # A trial may have fewer batches than ranks, and few hooks can do without any.
+        is_trial = self._trainer.sanity_checking or self._trainer.fast_dev_run
+        self._is_kept = self._counts or bool(is_trial and step.number == 0)
+        self._has_kept_a_batch |= self._is_kept
+        states = self._states
         try:
-            with updating if self._counts else belongings.undone(self._trainer):
+            with ExitStack() as stack:
+                if not self._is_kept:
+                    stack.callback(belongings.Snapshot(self._trainer).restore)
+                if self._counts:
+                    stack.enter_context(states.updating((dataloader_idx, step.place)))
+                else:
+                    stack.enter_context(belongings.metrics_undone(self._trainer))
                 self._their_step(batch, step.place, dataloader_idx, dataloader_iter)
         finally:
-            self._place, self._counts = None, True
+            self._place, self._counts, self._is_kept = None, True, True
 
     def _log(self, hook: str, name: str, value: Any, **options: Any) -> None:
         if self._place is None:
-            if self._report:
+            if self._report and name not in self._trainer.logs_per_rank:
                 self._report.add(name, value, options)
         elif options["on_epoch"]:
             if not self._counts:
@@ -81,7 +93,8 @@ class Evaluation:
         self._their_log(hook, name, value, **options)
 
     def _all_gather(self, tensor: Tensor, *arguments: Any, **options: Any) -> Any:
-        shared = engine.share(self._group, "`self.all_gather`", (tuple(tensor.shape), self._counts))
+        own = tuple(tensor.shape), self._is_kept
+        shared = engine.share(self._group, "`self.all_gather`", own)
         if len(set(shared)) > 1:
             raise GatherError(
                 "`self.all_gather` needs as many rows on each rank, and without repeated samples "
@@ -117,8 +130,21 @@ class Evaluation:
 
     def _run_epoch_end_hooks(self) -> None:
         """The check comes before Lightning gives the values to loggers and checkpoints."""
-        keeps_data = belongings.outline(self._trainer) != self._belongings_before
-        self._report = report = epoch_end.Report({}, keeps_data)
-        self._their_hooks()
+        self._report = report = epoch_end.Report({}, self._belongings_before.has_changed())
+        try:
+            self._their_hooks()
+        except Exception as error:  # The user's code may raise anything.
+            if isinstance(error, GatherError):
+                raise
+            if self._has_kept_a_batch:
+                waiting.announce_error(self._group, error, "end the epoch")
+                raise
+            named = GatherError(
+                f"A hook at the epoch's end raised {error!r} on rank {self._group.rank}, which has "
+                "had no batch, so its lists are empty. Use a smaller batch size or a higher limit, "
+                "or let the hook do without a batch."
+            )
+            waiting.announce_error(self._group, named, "end the epoch")
+            raise named from error
         call = engine.Call("the end of Lightning's evaluation", may_wait_long=True)
         epoch_end.check(engine.share_result(self._group, call, lambda: report), self._group.rank)

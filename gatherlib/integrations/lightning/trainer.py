@@ -1,5 +1,6 @@
 """`Trainer`: Lightning's, whose evaluation loaders are dealt by gatherlib."""
 
+from collections.abc import Collection
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -17,6 +18,9 @@ from gatherlib.integrations.patching import replaced
 
 class Trainer(lightning.Trainer):
     """Takes the arguments of `lightning.Trainer`. Training is left as it is."""
+
+    logs_per_rank: Collection[str] = ()
+    """Names that the ranks may log with different values at an evaluation's end, such as a time."""
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:
         # The loops are changed only for the run, since a launcher may pickle the trainer before it.

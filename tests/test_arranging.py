@@ -12,6 +12,8 @@ import gatherlib
 from ranks import rank, refused, run_on_ranks
 from samples import Stream, assert_same, collected, flat, numbers
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.ranks(1, 3)
 @pytest.mark.parametrize("even_batches", [True, False])

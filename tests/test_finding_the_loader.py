@@ -13,7 +13,7 @@ from gatherlib import Collector, gather_for_metrics
 from ranks import rank, refused
 from samples import collected, flat, gathered, numbers
 
-pytestmark = pytest.mark.ranks(1, 2, 3)
+pytestmark = [pytest.mark.slow, pytest.mark.ranks(1, 2, 3)]
 
 
 def read_ahead(batches, depth=1):

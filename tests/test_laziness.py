@@ -15,6 +15,8 @@ from gatherlib.loading.sources import fingerprint, numpy_state
 from ranks import everyones, rank, refused, run_on_ranks, seed_all
 from samples import Drawn, Stream, collected, flat, gathered
 
+pytestmark = pytest.mark.slow
+
 
 class Counted:
     def __init__(self, batches, seconds=0):
@@ -60,7 +62,6 @@ def test_orders_that_differ_only_late_are_refused_by_the_gather():
 
 
 @pytest.mark.parametrize("every", [1, 1500])
-@pytest.mark.slow
 def test_a_sampler_that_draws_as_it_goes_gives_the_same_on_any_ranks(every):
     def indices():
         for start in range(0, 3000, every):

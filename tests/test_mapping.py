@@ -30,6 +30,8 @@ from gatherlib.payload import packing
 from ranks import ROOT, everyones, rank, refused, run_on_ranks, seed_all
 from samples import Mapped, Stream, assert_same, flat
 
+pytestmark = pytest.mark.slow
+
 WORDS = [f"{i:02}" + "x" * (i * 7 % 11) for i in range(23)]
 
 
@@ -160,7 +162,6 @@ def test_a_failure_on_one_rank_stops_all(make):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.slow
 def test_a_slow_batch_elsewhere_does_not_cost_the_group(monkeypatch):
     monkeypatch.setattr(alarm, "_SHARDED_SECONDS", 0.01)
     with refused("ZeroDivisionError"):
@@ -204,7 +205,6 @@ def test_model_parallel_peers_sample_alike_and_fail_together():
     assert map_batches(upper, WORDS, group=mesh) == upper(WORDS)
 
 
-@pytest.mark.slow
 @pytest.mark.ranks(3)
 def test_fsdp_and_a_failure_that_leaves_the_others_in_its_collectives(monkeypatch):
     torch.manual_seed(0)
@@ -224,7 +224,6 @@ def resumed(folder, words, function=sampled, **options):
     return map_batches(function, words, folder=folder, resume="a", **options)
 
 
-@pytest.mark.slow
 def test_a_killed_job_resumes_on_other_ranks_with_the_samples_of_an_unbroken_one(tmp_path):
     def killed(words):
         if WORDS[0] in words:  # It is among the shortest, and so the last.
@@ -247,7 +246,6 @@ def test_a_killed_job_resumes_on_other_ranks_with_the_samples_of_an_unbroken_one
 
 
 @pytest.mark.ranks(1, 3)
-@pytest.mark.slow
 def test_resuming_by_item(tmp_path):
     def computed(words, **options):
         function = Recorded(upper)

@@ -10,7 +10,7 @@ from gatherlib import Mean, gather, gather_for_metrics, prepare
 from ranks import everyones, rank
 from samples import Stream, assert_same, collected, gathered, numbers
 
-pytestmark = pytest.mark.ranks(2)
+pytestmark = [pytest.mark.slow, pytest.mark.ranks(2)]
 
 
 def with_a_collective(batch):

@@ -19,6 +19,8 @@ from gatherlib.storage import batch_files, sums_store
 from ranks import ROOT, counting_collectives, everyones, rank, refused, run_on_ranks
 from samples import assert_same, flat, numbers
 
+pytestmark = pytest.mark.slow
+
 Pair = collections.namedtuple("Pair", "left right")
 
 
@@ -137,7 +139,6 @@ def test_means_that_were_made_in_another_order_are_told_apart_by_name():
     assert [means[key].compute() for key in sorted(means)] == [1, 100]
 
 
-@pytest.mark.slow
 @pytest.mark.ranks(1)
 def test_memory_is_flat_over_100_000_steps():
     loader, matrix, sizes = numbers(100_000, 1), torch.ones(150, 150, dtype=torch.int64), []

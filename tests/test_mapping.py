@@ -272,7 +272,6 @@ def test_resuming_by_item(tmp_path):
         map_batches(upper, WORDS, folder=tmp_path, resume="b")
 
 
-@pytest.mark.ranks(1)
 @pytest.mark.parametrize("pad_value", [None, 0])
 def test_replaced_and_removed_items_leave_no_trace(pad_value, tmp_path):
     def job(words, **options):
@@ -299,6 +298,7 @@ def test_a_host_that_the_latest_call_did_not_have_adds_no_stale_row(tmp_path):
         assert Results(*tmp_path.iterdir()).read() == upper(words)
 
 
+@pytest.mark.ranks(1)
 def test_items_that_differ_only_in_form_are_told_apart(tmp_path):
     zeros = torch.zeros(4, dtype=torch.int32)
     forms = ["1", 1, 1.0, [1], (1,), [["a"], ["b"]], [["a", "b"]], zeros, zeros.view(2, 2)]

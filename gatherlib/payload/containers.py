@@ -14,6 +14,9 @@ from torch.nn.utils.rnn import PackedSequence
 
 from gatherlib.errors import ArgumentError, GatherError
 
+SCALARS = frozenset({int, float, str, bytes, bool, type(None)})
+"""The types that hold nothing, and cannot be changed."""
+
 
 class Container(NamedTuple):
     """A container without its contents."""

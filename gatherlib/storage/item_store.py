@@ -44,14 +44,14 @@ class ItemStore(OpenFolder):
 
     def begin(self, seed: int, items: int, outdated: list[int]) -> None:
         """Write down what the input is now, and leave out the batches that it has no use for."""
-        found = Input(self._run, items, self._first_place, outdated, [0, self._first_place])
-        current = set(current_results(self._labels, found)[0])
-        found = replace(found, checked=sorted(current ^ {place + 1 for place in current}))
+        found = Input(self._run, items, self._first_place, outdated, checked=[])
+        current = set(_in_use(sorted(self._labels), self._labels, found))
+        starts_and_stops = sorted(current ^ {place + 1 for place in current})
         entries = [entry for entry in self._stored.entries if entry.place in current]
         self._stored = self._stored._replace(entries=entries)
         self._describe_run(str(seed))
         with self._writing():
-            metadata.write_input(self.path, found)
+            metadata.write_input(self.path, replace(found, checked=starts_and_stops))
 
     def put(self, batch: PackedBatch, label: Label) -> None:
         super().put(batch._replace(place=self._first_place + batch.place), label)
@@ -61,11 +61,16 @@ def current_results(stored: Mapping[int, Label], found: Input) -> tuple[list[int
     """Return the places of the batches that hold a current result, and the items' rows in those."""
     # A host that the latest call did not have may hold results for another input.
     places = [x for x in sorted(stored) if x >= found.first_place or bisect(found.checked, x) % 2]
-    rows = _rows_in(places, stored, found)
-    ends = np.cumsum([len(stored[x].indices) // 8 for x in places])
-    places = [places[n] for n in np.unique(np.searchsorted(ends, rows[rows >= 0], "right"))]
+    places = _in_use(places, stored, found)
     rows = _rows_in(places, stored, found)
     return places, rows[rows >= 0]
+
+
+def _in_use(places: list[int], stored: Mapping[int, Label], found: Input) -> list[int]:
+    """Those whose batches hold some item's latest result."""
+    rows = _rows_in(places, stored, found)
+    ends = np.cumsum([len(stored[x].indices) // 8 for x in places])
+    return [places[n] for n in np.unique(np.searchsorted(ends, rows[rows >= 0], "right"))]
 
 
 def _rows_in(places: list[int], stored: Mapping[int, Label], found: Input) -> Any:

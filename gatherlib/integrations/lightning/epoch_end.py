@@ -49,10 +49,11 @@ def check(reports: Sequence[Report], rank: int) -> None:
         first, *others = [report.logged.get(name) for report in reports]
         # The first rank alone often logs what all have computed.
         is_same = all(other == first for other in others) or not any(others)
+        is_zero = not any(map(float, logged.values))
         if logged.reduction in (None, "mean") and not is_same:
             differing.append(name)
-        elif logged.reduction == "sum" and is_same and not keeps_data:
-            multiplied += [name] * any(map(float, logged.values))
+        elif logged.reduction == "sum" and is_same and not keeps_data and not is_zero:
+            multiplied.append(name)
     if multiplied:
         raise RankMismatchError(
             f"{', '.join(multiplied)} is summed over the ranks at the epoch's end, but is the same "

@@ -64,18 +64,15 @@ class Evaluation:
         is_trial = self._trainer.sanity_checking or self._trainer.fast_dev_run
         self._is_kept = self._counts or bool(is_trial and step.number == 0)
         self._has_kept_a_batch |= self._is_kept
-        states = self._states
+        updating = self._states.updating((dataloader_idx, step.place))
+        before = None if self._is_kept else belongings.Snapshot(self._trainer)
         try:
-            with ExitStack() as stack:
-                if not self._is_kept:
-                    stack.callback(belongings.Snapshot(self._trainer).restore)
-                if self._counts:
-                    stack.enter_context(states.updating((dataloader_idx, step.place)))
-                else:
-                    stack.enter_context(belongings.metrics_undone(self._trainer))
+            with updating if self._counts else belongings.metrics_undone(self._trainer):
                 self._their_step(batch, step.place, dataloader_idx, dataloader_iter)
         finally:
             self._place, self._counts, self._is_kept = None, True, True
+            if before:
+                before.restore()
 
     def _log(self, hook: str, name: str, value: Any, **options: Any) -> None:
         if self._place is None:
@@ -133,9 +130,9 @@ class Evaluation:
         self._report = report = epoch_end.Report({}, self._belongings_before.has_changed())
         try:
             self._their_hooks()
+        except GatherError:
+            raise
         except Exception as error:  # The user's code may raise anything.
-            if isinstance(error, GatherError):
-                raise
             if self._has_kept_a_batch:
                 waiting.announce_error(self._group, error, "end the epoch")
                 raise

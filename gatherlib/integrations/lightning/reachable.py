@@ -17,10 +17,12 @@ from torch.nn import Module
 from torch.utils.data import DataLoader, Dataset
 from torchmetrics import Metric, MetricCollection, MetricTracker
 
+from gatherlib.loading.sources.hidden_state import package_of
+from gatherlib.payload.containers import SCALARS
+
 CONTAINERS = (list, dict, set, deque)
 METRICS = (Metric, MetricCollection, MetricTracker)
 
-_ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
 _MACHINERY = (type, ModuleType, Trainer, Logger, logging.Logger, DataLoader, Dataset)
 _FRAMEWORKS = ("builtins", "deepspeed", "gatherlib", "lightning", "torch")
 _RESOURCES = ("_io", "_thread", "asyncio", "multiprocessing", "queue", "socket", "threading")
@@ -56,9 +58,10 @@ def _search(roots: list[Any]) -> Iterator[Any]:
     while waiting:
         yield (value := waiting.popleft())
         for part in _parts_of(value):
-            if type(part) not in _ATOMS and id(part) not in seen:
+            if type(part) not in SCALARS and id(part) not in seen:
                 seen[id(part)] = part
-                waiting += [part] if _may_keep_results(part) else []
+                if _may_keep_results(part):
+                    waiting.append(part)
 
 
 def _parts_of(value: Any) -> list[Any]:
@@ -67,13 +70,12 @@ def _parts_of(value: Any) -> list[Any]:
     if isinstance(value, dict):
         return _in_order(value) if len(value) <= _MOST_ITEMS_SEARCHED else []
     if isinstance(value, (list, tuple, deque)):
-        is_flat = _ATOMS.issuperset(map(type, islice(value, _ITEMS_SAMPLED)))  # Such as token ids
+        is_flat = SCALARS.issuperset(map(type, islice(value, _ITEMS_SAMPLED)))  # Such as token ids
         return [] if is_flat or len(value) > _MOST_ITEMS_SEARCHED else list(value)
     children = list(value.children()) if isinstance(value, Module) else []
     if isinstance(value, METRICS):
         return children
-    of_classes = [x for cls in _users_classes(type(value)) for x in _containers_of_class(cls)]
-    return children + _in_order(attributes_of(value)) + of_classes
+    return children + _in_order(attributes_of(value)) + _containers_of_class(type(value))
 
 
 def _may_keep_results(value: Any) -> bool:
@@ -83,7 +85,7 @@ def _may_keep_results(value: Any) -> bool:
         return False
     # What has a file, a lock or a thread does more than keep data, and cannot be set back.
     held = [value, *attributes_of(value).values()]
-    return not any(_package_of(type(x)) in _RESOURCES for x in held)
+    return not any(package_of(type(x)) in _RESOURCES for x in held)
 
 
 def _in_order(items: dict[Any, Any]) -> list[Any]:
@@ -91,21 +93,13 @@ def _in_order(items: dict[Any, Any]) -> list[Any]:
 
 
 def _containers_of_class(cls: type) -> list[Any]:
-    named = vars(cls).items()
+    named = (pair for x in cls.__mro__ if _is_the_users(x) for pair in vars(x).items())
     return [x for name, x in named if isinstance(x, CONTAINERS) and not name.startswith("__")]
-
-
-def _users_classes(cls: type) -> Iterator[type]:
-    return filter(_is_the_users, cls.__mro__)
 
 
 def _is_the_users(cls: type) -> bool:
     """That includes the classes of libraries such as MONAI."""
-    return _package_of(cls) not in _FRAMEWORKS
-
-
-def _package_of(cls: type) -> str:
-    return str(cls.__module__).partition(".")[0]
+    return package_of(cls) not in _FRAMEWORKS
 
 
 def _slots(cls: type) -> list[str]:

@@ -22,10 +22,9 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset
 
 from gatherlib.payload.codecs import dense, irregular
-from gatherlib.payload.containers import children
+from gatherlib.payload.containers import SCALARS, children
 
 _MAX_DEPTH = 48
-_SCALARS = frozenset({int, float, str, bytes, bool, type(None)})
 _MOST_COLUMNS = _COLUMN_DEPTH = 8
 
 
@@ -60,7 +59,7 @@ def of_samples(samples: Any, seed: int = 0, depth: int = 0) -> int:
     if type(samples) not in (list, tuple) or depth == _COLUMN_DEPTH:
         return of_value(samples, seed)
     kinds = set(map(type, samples))
-    if kinds <= _SCALARS:
+    if kinds <= SCALARS:
         return crc32(marshal.dumps(samples, 2), seed)  # Later versions tell equal strings apart.
     if kinds == {Tensor}:
         with suppress(RuntimeError):  # Their shapes differ.

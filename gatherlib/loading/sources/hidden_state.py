@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from gatherlib.payload.containers import SCALARS
+
 _GENERATORS = (
     torch.Generator,
     random.Random,
@@ -19,20 +21,19 @@ _GENERATORS = (
     itertools.count,
     itertools.cycle,
 )
-_SCALARS = frozenset({int, float, str, bytes, bool, type(None)})
 _MOST_OBJECTS = 20_000
 
 
 def may_hold_a_generator(function: Any) -> bool:
     """Return True too if there is more than can be searched quickly."""
     inner = function.func if isinstance(function, partial) else function
-    packages = {"__main__", _package_of(inner)}
+    packages = {"__main__", package_of(inner)}
     seen, waiting = {id(function): function}, [function]
     while waiting and len(seen) < _MOST_OBJECTS:
         for value in _held_by(waiting.pop(), packages):
             if isinstance(value, _GENERATORS):
                 return True
-            if type(value) not in _SCALARS and id(value) not in seen:
+            if type(value) not in SCALARS and id(value) not in seen:
                 seen[id(value)] = value
                 waiting.append(value)
     return bool(waiting)
@@ -47,10 +48,10 @@ def _held_by(value: Any, packages: set[str]) -> Iterable[Any]:
     if inspect.ismethod(value):
         return value.__self__, value.__func__
     if inspect.isfunction(value):
-        return _named_by(value) if _package_of(value) in packages else ()
+        return _named_by(value) if package_of(value) in packages else ()
     if inspect.isclass(value):
-        return [*vars(value).values(), *value.__bases__] if _package_of(value) in packages else ()
-    if inspect.ismodule(value) or _package_of(value) == "logging":
+        return [*vars(value).values(), *value.__bases__] if package_of(value) in packages else ()
+    if inspect.ismodule(value) or package_of(value) == "logging":
         return ()
     return [type(value), *getattr(value, "__dict__", {}).values()]
 
@@ -66,6 +67,7 @@ def _named_by(function: Any) -> list[Any]:
     return values
 
 
-def _package_of(value: Any) -> str:
+def package_of(value: Any) -> str:
+    """Return the top-level package of a function or a class, or of another value's class."""
     is_code = inspect.isroutine(value) or inspect.isclass(value)
     return str(getattr(value if is_code else type(value), "__module__", "")).partition(".")[0]
